@@ -1,0 +1,32 @@
+PYTHON ?= python3
+BIN := .venv/bin
+INSTALL := $(BIN)/pip install --quiet --constraint constraints.txt
+
+.PHONY: demo test lint bench-learning bench-speed
+
+demo: .venv/installed
+	$(BIN)/alfcore train ppo CartPole-v1 --steps 100000
+
+test: .venv/installed
+	$(BIN)/pytest --numprocesses 2
+
+lint: .venv/installed
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+bench-learning: .venv/installed
+	$(BIN)/python -m benchmarks.learning $(ARGS)
+
+bench-speed: .venv/peers-installed
+	$(BIN)/python -m benchmarks.speed $(ARGS)
+
+.venv/installed: pyproject.toml constraints.txt
+	$(PYTHON) -m venv .venv
+	$(INSTALL) --editable ".[dev]"
+	touch $@
+
+.venv/peers-installed: .venv/installed
+	$(INSTALL) --editable ".[bench]"
+	touch $@

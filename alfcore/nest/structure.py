@@ -1,0 +1,148 @@
+"""Flattening, packing and mapping, with errors that name the path."""
+
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from typing import Any, TypeAlias
+
+import tree
+
+Nest: TypeAlias = Any
+"""Dicts, lists, tuples and named tuples at any depth. Anything else, `None` too, is a leaf."""
+
+Packer: TypeAlias = Callable[[Iterator[Any]], Nest]
+
+
+def is_nested(value: Any) -> bool:
+    """Whether `value` is a container and not a leaf."""
+    return bool(tree.is_nested(value))
+
+
+def flatten(nest: Nest) -> list[Any]:
+    """The leaves: dict keys in sorted order, named-tuple fields as declared."""
+    return tree.flatten(nest)  # type: ignore[no-any-return]
+
+
+def flatten_with_path(nest: Nest) -> list[tuple[str, Any]]:
+    """The leaves, each with its dotted path such as `"a.0.x"`. A bare leaf has the path `""`."""
+    return [(".".join(map(str, path)), leaf) for path, leaf in tree.flatten_with_path(nest)]
+
+
+def pack_sequence_as(nest: Nest, flat: Iterable[Any]) -> Nest:
+    """The inverse of `flatten`: the structure of `nest`, holding `flat`."""
+    flat = list(flat)
+    if len(flat) != (expected := len(flatten(nest))):
+        raise ValueError(f"The nest has {expected} leaves, but got {len(flat)} values to pack.")
+    return packer(nest)(iter(flat))
+
+
+def packer(nest: Nest, leaf_packer: Callable[[Any], Packer] = lambda _: next) -> Packer:
+    """A function that rebuilds the structure of `nest` from an iterator over leaves.
+
+    Hot loops make it once. `leaf_packer(leaf)` may rebuild a leaf from any number of values.
+    """
+    kind = type(nest)
+    if not is_nested(nest):
+        return leaf_packer(nest)
+    if kind is dict:
+        parts = [(key, packer(nest[key], leaf_packer)) for key in sorted(nest)]
+        in_given_order = dict.fromkeys(nest)
+        return lambda leaves: in_given_order | {key: part(leaves) for key, part in parts}
+    if kind in (list, tuple) or is_namedtuple(nest):
+        build = kind._make if is_namedtuple(nest) else kind
+        items = [packer(item, leaf_packer) for item in nest]
+        return lambda leaves: build([item(leaves) for item in items])
+    template = tree.map_structure(lambda _: None, nest)
+    items = [leaf_packer(leaf) for leaf in flatten(nest)]
+    return lambda leaves: tree.unflatten_as(template, [item(leaves) for item in items])
+
+
+def assert_same_structure(first: Nest, second: Nest) -> None:
+    """Raise a `ValueError` that names the first path at which two nests differ."""
+    try:
+        tree.assert_same_structure(first, second)
+    except (TypeError, ValueError) as error:
+        raise ValueError(_difference(first, second, "", shallow=False) or str(error)) from None
+
+
+def map_structure(func: Callable[..., Any], *nests: Nest) -> Nest:
+    """`func(*leaves)` for each position of nests that have the same structure."""
+    for other in nests[1:]:
+        assert_same_structure(nests[0], other)
+    return fast_map_structure(func, *nests)
+
+
+def fast_map_structure(func: Callable[..., Any], *nests: Nest) -> Nest:
+    """`map_structure` without the check of structure."""
+    results = [func(*leaves) for leaves in zip(*map(flatten, nests), strict=True)]
+    return packer(nests[0])(iter(results))
+
+
+def map_structure_with_path(func: Callable[..., Any], *nests: Nest) -> Nest:
+    """`map_structure` that calls `func(path, *leaves)`."""
+    paths = (path for path, _ in flatten_with_path(nests[0]))
+    return map_structure(lambda *leaves: func(next(paths), *leaves), *nests)
+
+
+def flatten_up_to(shallow: Nest, nest: Nest) -> list[Any]:
+    """The parts of `nest` that stand where `shallow` has its leaves."""
+    if difference := _difference(shallow, nest, "", shallow=True):
+        raise ValueError(difference)
+    return tree.flatten_up_to(shallow, nest)  # type: ignore[no-any-return]
+
+
+def map_structure_up_to(shallow: Nest, func: Callable[..., Any], *nests: Nest) -> Nest:
+    """`map_structure` that stops at the leaves of `shallow`."""
+    parts = [flatten_up_to(shallow, nest) for nest in nests]
+    return pack_sequence_as(shallow, [func(*group) for group in zip(*parts, strict=True)])
+
+
+def is_namedtuple(value: Any) -> bool:
+    return isinstance(value, tuple) and hasattr(value, "_fields")
+
+
+def children(node: Nest) -> dict[Any, Nest]:
+    """A container's items by key, field name or position. A leaf has none."""
+    if isinstance(node, Mapping):
+        return dict(node)
+    if is_namedtuple(node):
+        return dict(zip(node._fields, node, strict=True))
+    return dict(enumerate(node)) if is_nested(node) and isinstance(node, Sequence) else {}
+
+
+def with_children(node: Nest, items: Mapping[Any, Nest]) -> Nest:
+    """A container of the same type as `node`, holding `items`."""
+    if isinstance(node, Mapping):
+        factory = [node.default_factory] if hasattr(node, "default_factory") else []
+        return type(node)(*factory, items)  # type: ignore[call-arg]
+    return type(node)(**items) if is_namedtuple(node) else type(node)(items.values())
+
+
+def join_path(*parts: Any) -> str:
+    """The dotted path through `parts`, of which empty ones are left out."""
+    return ".".join(text for part in parts if (text := str(part)))
+
+
+def _difference(first: Nest, second: Nest, path: str, shallow: bool) -> str | None:
+    if shallow and not is_nested(first):
+        return None
+    firsts, seconds = children(first), children(second)
+    if _kind(first) != _kind(second) or firsts.keys() != seconds.keys():
+        where = f"at {path!r}" if path else "at the top level"
+        return f"Nests differ {where}: expected {_describe(first)}, but got {_describe(second)}."
+    for key, child in firsts.items():
+        if found := _difference(child, seconds[key], join_path(path, key), shallow):
+            return found
+    return None
+
+
+def _kind(node: Nest) -> str:
+    if not is_nested(node):
+        return "leaf"
+    return "dict" if isinstance(node, Mapping) else type(node).__name__
+
+
+def _describe(node: Nest) -> str:
+    if not is_nested(node):
+        return f"a leaf ({type(node).__name__})"
+    if isinstance(node, Mapping) or is_namedtuple(node):
+        return f"a {_kind(node)} of {list(children(node))}"
+    return f"a {_kind(node)} of length {len(children(node))}"

@@ -1,0 +1,39 @@
+"""Specs describe tensors and distributions; networks, storage and checks derive from them."""
+
+from alfcore.specs.distribution_spec import (
+    DistributionSpec,
+    distributions_to_params,
+    extract_spec,
+    params_to_distributions,
+    register_distribution,
+    to_distribution_param_spec,
+)
+from alfcore.specs.masks import ActionMasks
+from alfcore.specs.serialization import spec_from_json, spec_to_json
+from alfcore.specs.tensor_spec import BoundedTensorSpec, TensorSpec
+from alfcore.specs.values import (
+    clip_to_spec,
+    sample_from_spec,
+    scale_to_spec,
+    validate,
+    zeros_from_spec,
+)
+
+__all__ = [
+    "ActionMasks",
+    "BoundedTensorSpec",
+    "DistributionSpec",
+    "TensorSpec",
+    "clip_to_spec",
+    "distributions_to_params",
+    "extract_spec",
+    "params_to_distributions",
+    "register_distribution",
+    "sample_from_spec",
+    "scale_to_spec",
+    "spec_from_json",
+    "spec_to_json",
+    "to_distribution_param_spec",
+    "validate",
+    "zeros_from_spec",
+]

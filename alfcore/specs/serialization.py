@@ -1,0 +1,95 @@
+"""Nests of specs as strict JSON. Reading never imports or runs anything that the text names."""
+
+import collections
+import json
+import math
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import torch
+
+from alfcore.nest import Nest
+from alfcore.nest.structure import children, is_namedtuple
+from alfcore.specs.distribution_spec import Builder, DistributionSpec, registered_families
+from alfcore.specs.tensor_spec import BoundedTensorSpec, TensorSpec
+
+_VERSION = 1
+
+
+def spec_to_json(spec: Nest) -> str:
+    """A nest of specs as JSON text."""
+    return json.dumps({"version": _VERSION, "spec": _encode(spec)}, allow_nan=False)
+
+
+def spec_from_json(text: str) -> Nest:
+    """The inverse of `spec_to_json`. A named tuple comes back as one of that name and fields."""
+    try:
+        document = json.loads(text)
+        if document["version"] != _VERSION:
+            raise ValueError(f"its format is {document['version']}; this alfcore reads {_VERSION}")
+        return _decode(document["spec"])
+    except (KeyError, TypeError, ValueError, RecursionError) as error:
+        raise ValueError(f"Cannot read the text as specs: {error!r}") from error
+
+
+def _encode(node: Any) -> Any:
+    if isinstance(node, TensorSpec):
+        fields = {"shape": node.shape, "dtype": str(node.dtype).removeprefix("torch.")}
+        if isinstance(node, BoundedTensorSpec):
+            fields["bounds"] = [_quote_infinity(b.tolist()) for b in (node.minimum, node.maximum)]
+        return {"tensor": fields}
+    if isinstance(node, DistributionSpec) and isinstance(node.builder, Builder):
+        return {
+            "distribution": _family_name(node.builder.family),
+            "settings": _encode(node.builder.settings),
+            "parameters": _encode(node.input_params_spec),
+        }
+    if isinstance(node, Mapping):  # as pairs, because JSON would turn integer keys into text
+        return {"dict": [[key, _encode(child)] for key, child in node.items()]}
+    if is_namedtuple(node):
+        fields = {name: _encode(child) for name, child in children(node).items()}
+        return {"namedtuple": type(node).__name__, "fields": list(fields.items())}
+    if isinstance(node, list | tuple):
+        return {"list" if isinstance(node, list) else "tuple": [_encode(child) for child in node]}
+    if isinstance(node, bool | int | float | str | None):
+        return node
+    raise TypeError(f"Cannot write {node!r} as JSON: it is not a spec.")
+
+
+def _decode(node: Any) -> Any:
+    match node:
+        case {"tensor": {"shape": shape, "dtype": str(name), **rest}}:
+            if not isinstance(dtype := vars(torch).get(name), torch.dtype):
+                raise ValueError(f"{name!r} is not a dtype")
+            if "bounds" not in rest:
+                return TensorSpec(shape, dtype)
+            kind = float if dtype.is_floating_point else None
+            return BoundedTensorSpec(shape, dtype, *(np.array(b, kind) for b in rest["bounds"]))
+        case {"distribution": name, "settings": settings, "parameters": parameters}:
+            families = {_family_name(family): family for family in registered_families()}
+            if name not in families:
+                raise ValueError(f"the distribution {name} is not registered")
+            return DistributionSpec(Builder(families[name], _decode(settings)), _decode(parameters))
+        case {"dict": pairs}:
+            return {key: _decode(child) for key, child in pairs}
+        case {"namedtuple": name, "fields": pairs}:
+            kind_of_tuple = collections.namedtuple(name, [key for key, _ in pairs])  # type: ignore[misc]
+            return kind_of_tuple(*(_decode(child) for _, child in pairs))
+        case {"list": items}:
+            return [_decode(item) for item in items]
+        case {"tuple": items}:
+            return tuple(_decode(item) for item in items)
+        case dict() | list():
+            raise ValueError(f"{node} is not a spec or a container")
+    return node
+
+
+def _family_name(family: type) -> str:
+    return f"{family.__module__.partition('.')[0]}.{family.__qualname__}"
+
+
+def _quote_infinity(value: Any) -> Any:
+    if isinstance(value, list):
+        return [_quote_infinity(item) for item in value]
+    return str(value) if math.isinf(value) else value

@@ -1,0 +1,240 @@
+"""Descriptions of one tensor: shape, dtype and bounds."""
+
+import math
+import operator
+from collections.abc import Sequence
+from typing import Any, Self, TypeAlias
+
+import numpy as np
+import torch
+from numpy.typing import ArrayLike, DTypeLike, NDArray
+from torch import Tensor
+
+Dims: TypeAlias = int | Sequence[int]
+Device: TypeAlias = torch.device | str | None
+
+# Environments write "no bound" as infinity or as the largest float.
+_NO_BOUND = 1e30
+
+
+def as_shape(dims: Dims) -> tuple[int, ...]:
+    try:
+        shape = tuple(map(operator.index, dims if isinstance(dims, Sequence) else [dims]))
+    except TypeError:
+        shape = (-1,)
+    if min(shape, default=0) < 0:
+        raise ValueError(f"A shape must be whole numbers of at least 0, but got {dims!r}.")
+    return shape
+
+
+def torch_dtype(dtype: torch.dtype | DTypeLike) -> torch.dtype:
+    if isinstance(dtype, torch.dtype):
+        return dtype
+    return torch.from_numpy(np.empty(0, dtype)).dtype
+
+
+def numpy_dtype(dtype: torch.dtype) -> np.dtype[Any]:
+    return np.dtype(str(dtype).removeprefix("torch."))
+
+
+def as_operand(values: NDArray[Any], like: Tensor) -> Any:
+    """`values` ready for arithmetic with `like`: a Python number if there is only one."""
+    if values.ndim == 0:
+        return values.item()
+    return torch.tensor(values, dtype=like.dtype, device=like.device)
+
+
+class TensorSpec:
+    """The shape and dtype of a tensor, without its batch dimensions. Immutable and hashable."""
+
+    def __init__(self, shape: Dims, dtype: torch.dtype | DTypeLike = torch.float32) -> None:
+        self._shape = as_shape(shape)
+        self._dtype = torch_dtype(dtype)
+
+    @classmethod
+    def from_tensor(cls, tensor: Tensor, from_dim: int = 0) -> Self:
+        """The spec of `tensor`, whose first `from_dim` dimensions are batch dimensions."""
+        if from_dim > tensor.ndim:
+            raise ValueError(f"Shape {tuple(tensor.shape)} lacks {from_dim} batch dimensions.")
+        return cls(tensor.shape[from_dim:], tensor.dtype)
+
+    @classmethod
+    def from_array(cls, array: ArrayLike, from_dim: int = 0) -> Self:
+        """`from_tensor` for a numpy array or a number."""
+        return cls.from_tensor(torch.from_numpy(np.array(array)), from_dim)
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self._shape
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return self._dtype
+
+    @property
+    def ndim(self) -> int:
+        return len(self._shape)
+
+    @property
+    def numel(self) -> int:
+        return math.prod(self._shape)
+
+    @property
+    def is_continuous(self) -> bool:
+        return self._dtype.is_floating_point
+
+    @property
+    def is_discrete(self) -> bool:
+        return not self._dtype.is_floating_point
+
+    def constant(self, value: float, outer_dims: Dims = (), device: Device = None) -> Tensor:
+        """A tensor of shape `[*outer_dims, *shape]`, filled with `value`."""
+        return torch.full(self._full_shape(outer_dims), value, dtype=self.dtype, device=device)
+
+    def zeros(self, outer_dims: Dims = (), device: Device = None) -> Tensor:
+        return self.constant(0, outer_dims, device)
+
+    def ones(self, outer_dims: Dims = (), device: Device = None) -> Tensor:
+        return self.constant(1, outer_dims, device)
+
+    def numpy_zeros(self, outer_dims: Dims = ()) -> NDArray[Any]:
+        return np.zeros(self._full_shape(outer_dims), numpy_dtype(self.dtype))
+
+    def randn(self, outer_dims: Dims = (), generator: torch.Generator | None = None) -> Tensor:
+        """Standard normal values."""
+        if self.is_discrete:
+            raise ValueError(f"randn needs a float dtype, but got {self}. Use sample.")
+        return torch.randn(self._full_shape(outer_dims), dtype=self.dtype, generator=generator)
+
+    def sample(self, outer_dims: Dims = (), generator: torch.Generator | None = None) -> Tensor:
+        """Finite random values that obey the spec: here standard normal, or 0 and 1."""
+        if self.is_continuous:
+            return self.randn(outer_dims, generator)
+        return torch.randint(2, self._full_shape(outer_dims), generator=generator).to(self.dtype)
+
+    def clip(self, value: Tensor) -> Tensor:
+        """`value` moved inside the bounds, if there are any."""
+        return value
+
+    def replace(self, **changes: Any) -> Self:
+        """A copy with some constructor arguments changed."""
+        return type(self)(**self._arguments() | changes)
+
+    def _full_shape(self, outer_dims: Dims) -> tuple[int, ...]:
+        return (*as_shape(outer_dims), *self._shape)
+
+    def _arguments(self) -> dict[str, Any]:
+        """The constructor's arguments as plain values."""
+        return {"shape": self._shape, "dtype": self._dtype}
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, TensorSpec) and self._arguments() == other._arguments()
+
+    def __hash__(self) -> int:
+        return hash((self._shape, self._dtype))
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), tuple(self._arguments().values())
+
+    def __repr__(self) -> str:
+        arguments = ", ".join(f"{name}={value}" for name, value in self._arguments().items())
+        return f"{type(self).__name__}({arguments})"
+
+
+class BoundedTensorSpec(TensorSpec):
+    """A `TensorSpec` with inclusive bounds, which broadcast to the shape and may be infinite.
+
+    A bound that is the same for every element is kept as a scalar. For an integer dtype an
+    infinite bound is the dtype's limit.
+    """
+
+    def __init__(
+        self,
+        shape: Dims,
+        dtype: torch.dtype | DTypeLike = torch.float32,
+        minimum: ArrayLike = 0,
+        maximum: ArrayLike = 1,
+    ) -> None:
+        super().__init__(shape, dtype)
+        self._minimum = self._as_bound("minimum", minimum)
+        self._maximum = self._as_bound("maximum", maximum)
+        if np.any(self._minimum > self._maximum):
+            raise ValueError(f"The minimum {minimum} exceeds the maximum {maximum}.")
+
+    @property
+    def minimum(self) -> NDArray[Any]:
+        return self._minimum
+
+    @property
+    def maximum(self) -> NDArray[Any]:
+        return self._maximum
+
+    @property
+    def is_finite(self) -> bool:
+        """Whether every element is bounded on both sides. Bounds beyond 1e30 count as none."""
+        return bool(np.all(np.logical_and(*self._has_bounds())))
+
+    @property
+    def num_choices(self) -> int:
+        """The most values that any one element of a discrete spec can take."""
+        lows, highs = np.broadcast_arrays(self._minimum, self._maximum)
+        return max(
+            int(high) - int(low) + 1 for low, high in zip(lows.flat, highs.flat, strict=True)
+        )
+
+    def center_and_radius(self) -> tuple[NDArray[Any], NDArray[Any]]:
+        """Each element's midpoint and half range; if unbounded, its value nearest 0, and 1."""
+        is_finite = np.logical_and(*self._has_bounds())
+        low = np.where(is_finite, self._minimum.astype(float), -1)
+        high = np.where(is_finite, self._maximum.astype(float), 1)
+        center = np.clip((low + high) / 2, self._minimum, self._maximum)
+        return np.asarray(center), np.asarray((high - low) / 2)
+
+    def sample(self, outer_dims: Dims = (), generator: torch.Generator | None = None) -> Tensor:
+        """Uniform in the bounds; exponential from a single bound; standard normal with none."""
+        shape = self._full_shape(outer_dims)
+        low, high = (torch.tensor(bound.astype(float)) for bound in (self._minimum, self._maximum))
+        uniform = torch.rand(shape, dtype=torch.float64, generator=generator)
+        if self.is_discrete:
+            return self.clip((low + uniform * (high - low + 1)).floor().long()).to(self.dtype)
+        has_low, has_high = map(torch.tensor, self._has_bounds())
+        distance = -torch.log1p(-uniform)
+        normal = torch.randn(shape, dtype=torch.float64, generator=generator)
+        above_low = torch.where(has_high, low + uniform * (high - low), low + distance)
+        value = torch.where(has_low, above_low, torch.where(has_high, high - distance, normal))
+        return self.clip(value.to(self.dtype))
+
+    def clip(self, value: Tensor) -> Tensor:
+        if value.dtype == torch.bool:
+            return self.clip(value.byte()).bool()
+        low, high = as_operand(self._minimum, value), as_operand(self._maximum, value)
+        return value.clamp_min(low).clamp_max(high).to(value.dtype)
+
+    def _has_bounds(self) -> tuple[NDArray[Any], NDArray[Any]]:
+        return self._minimum.astype(float) > -_NO_BOUND, self._maximum.astype(float) < _NO_BOUND
+
+    def _as_bound(self, name: str, value: ArrayLike) -> NDArray[Any]:
+        given, dtype = np.asarray(value), numpy_dtype(self.dtype)
+        try:
+            given = np.broadcast_to(given, self.shape) if given.ndim else given
+        except ValueError:
+            message = f"The {name} has shape {given.shape}, which does not fit {self.shape}."
+            raise ValueError(message) from None
+        with np.errstate(over="ignore", invalid="ignore"):
+            bound = given.astype(dtype)
+        if dtype.kind in "iu":
+            bound[given == np.inf], bound[given == -np.inf] = (
+                np.iinfo(dtype).max,
+                np.iinfo(dtype).min,
+            )
+        is_lost = np.isnan(given) if self.is_continuous else (bound != given) & ~np.isinf(given)
+        if np.any(is_lost):
+            raise ValueError(f"The {name} {value} is not a value of {self.dtype}.")
+        if bound.size and np.all(bound == bound.flat[0]):
+            bound = np.array(bound.flat[0])
+        bound.flags.writeable = False
+        return bound
+
+    def _arguments(self) -> dict[str, Any]:
+        bounds = {"minimum": self._minimum.tolist(), "maximum": self._maximum.tolist()}
+        return super()._arguments() | bounds

@@ -1,0 +1,26 @@
+"""The records that pass between environments, algorithms and the learner."""
+
+from alfcore.steps.experience import AlgStep, Experience, LossInfo, valid_mask
+from alfcore.steps.time_step import (
+    StepType,
+    TimeStep,
+    restart,
+    termination,
+    time_step_spec,
+    transition,
+    truncation,
+)
+
+__all__ = [
+    "AlgStep",
+    "Experience",
+    "LossInfo",
+    "StepType",
+    "TimeStep",
+    "restart",
+    "termination",
+    "time_step_spec",
+    "transition",
+    "truncation",
+    "valid_mask",
+]

@@ -1,0 +1,170 @@
+"""What an environment returns."""
+
+from typing import Any, Final, NamedTuple, Self
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from alfcore import nest
+from alfcore.nest import Nest
+from alfcore.specs import BoundedTensorSpec, TensorSpec, clip_to_spec, zeros_from_spec
+
+SCALAR_REWARD = TensorSpec(())
+
+
+class StepType:
+    """Where a step stands in its episode. Plain integers, which numpy and torch both take."""
+
+    FIRST: Final = 0
+    MID: Final = 1
+    LAST: Final = 2
+
+
+class TimeStep(NamedTuple):
+    """One step of a batch of environments, `[B, ...]`, or a sequence of them, `[T, B, ...]`.
+
+    `reward` and `discount` result from `prev_action`. A LAST step holds the true final
+    observation; its discount is 0 if the episode terminated, and is kept if it was cut short.
+    """
+
+    step_type: Any = ()
+    reward: Any = ()
+    discount: Any = ()
+    observation: Nest = ()
+    prev_action: Nest = ()
+    env_id: Any = ()
+    env_info: Nest = ()
+
+    def is_first(self) -> Tensor:
+        return self.step_type == StepType.FIRST  # type: ignore[no-any-return]
+
+    def is_mid(self) -> Tensor:
+        return self.step_type == StepType.MID  # type: ignore[no-any-return]
+
+    def is_last(self) -> Tensor:
+        return self.step_type == StepType.LAST  # type: ignore[no-any-return]
+
+    def to(self, device: torch.device | str) -> Self:
+        return nest.to_device(self, device)  # type: ignore[no-any-return]
+
+    def cpu(self) -> Self:
+        return self.to("cpu")
+
+
+def time_step_spec(
+    observation_spec: Nest,
+    action_spec: Nest,
+    reward_spec: TensorSpec = SCALAR_REWARD,
+    env_info_spec: Nest = (),
+) -> TimeStep:
+    """The specs of a `TimeStep`."""
+    return TimeStep(
+        step_type=BoundedTensorSpec((), torch.int32, StepType.FIRST, StepType.LAST),
+        reward=reward_spec,
+        discount=BoundedTensorSpec((), torch.float32, 0, 1),
+        observation=observation_spec,
+        prev_action=action_spec,
+        env_id=TensorSpec((), torch.int32),
+        env_info=env_info_spec,
+    )
+
+
+def zero_action(action_spec: Nest, batch_size: int | tuple[int, ...] = ()) -> Nest:
+    """The `prev_action` of a FIRST step: zero, clipped to the spec."""
+    return clip_to_spec(zeros_from_spec(action_spec, batch_size), action_spec)
+
+
+def restart(
+    observation: Nest,
+    action_spec: Nest,
+    reward_spec: TensorSpec = SCALAR_REWARD,
+    *,
+    batched: bool = False,
+    env_info: Nest = (),
+) -> TimeStep:
+    """A FIRST step, in the library (numpy or torch) of `observation`.
+
+    With `batched=True`, the first dimension of the observation is the batch.
+    """
+    leaf = nest.flatten(observation)[0]
+    outer = (len(leaf),) if batched else ()
+    zeros = zero_action(action_spec, outer), reward_spec.zeros(outer)
+    action, reward = (
+        nest.to_device(zeros, leaf.device)
+        if isinstance(leaf, Tensor)
+        else nest.tensor_to_array(zeros)
+    )
+    return _build(StepType.FIRST, observation, action, reward, 1.0, reward_spec, env_info)
+
+
+def transition(
+    observation: Nest,
+    prev_action: Nest,
+    reward: Any,
+    reward_spec: TensorSpec = SCALAR_REWARD,
+    *,
+    discount: Any = 1.0,
+    env_info: Nest = (),
+) -> TimeStep:
+    """A MID step. Dimensions of `reward` beyond those of `reward_spec` are the batch."""
+    return _build(StepType.MID, observation, prev_action, reward, discount, reward_spec, env_info)
+
+
+def termination(
+    observation: Nest,
+    prev_action: Nest,
+    reward: Any,
+    reward_spec: TensorSpec = SCALAR_REWARD,
+    *,
+    env_info: Nest = (),
+) -> TimeStep:
+    """A LAST step with discount 0: nothing follows the episode."""
+    return _build(StepType.LAST, observation, prev_action, reward, 0.0, reward_spec, env_info)
+
+
+def truncation(
+    observation: Nest,
+    prev_action: Nest,
+    reward: Any,
+    reward_spec: TensorSpec = SCALAR_REWARD,
+    *,
+    discount: Any = 1.0,
+    env_info: Nest = (),
+) -> TimeStep:
+    """A LAST step that keeps its discount: the episode was cut short, and values bootstrap."""
+    return _build(StepType.LAST, observation, prev_action, reward, discount, reward_spec, env_info)
+
+
+def _build(
+    step_type: int,
+    observation: Nest,
+    prev_action: Nest,
+    reward: Any,
+    discount: Any,
+    reward_spec: TensorSpec,
+    env_info: Nest,
+) -> TimeStep:
+    given = TimeStep((), reward, discount, observation, prev_action, (), env_info)
+    leaves = nest.flatten_with_path(given)
+    tensors = {path: leaf for path, leaf in leaves if isinstance(leaf, Tensor)}
+    arrays = [path for path, leaf in leaves if isinstance(leaf, np.ndarray | np.generic)]
+    if tensors and arrays:
+        raise TypeError(
+            f"{next(iter(tensors))} is from torch, but {arrays[0]} is from numpy. "
+            "Convert one with nest.array_to_tensor or nest.tensor_to_array."
+        )
+    device = next((tensor.device for tensor in tensors.values()), None)
+    reward, discount = (
+        torch.as_tensor(value, dtype=torch.float32, device=device) for value in (reward, discount)
+    )
+    outer = reward.shape[: max(reward.ndim - reward_spec.ndim, 0)]
+    if len(outer) > 1 or reward.shape[len(outer) :] != reward_spec.shape:
+        raise ValueError(f"reward has shape {tuple(reward.shape)}, but its spec is {reward_spec}.")
+    made = {
+        "step_type": torch.full(outer, step_type, dtype=torch.int32, device=device),
+        "reward": reward,
+        "discount": discount.expand(outer).clone(),
+        "env_id": torch.arange(outer.numel(), dtype=torch.int32, device=device).reshape(outer),
+    }
+    return given._replace(**(made if tensors else nest.tensor_to_array(made)))
