@@ -1,0 +1,39 @@
+"""What the families of this package share."""
+
+from collections.abc import Sequence
+from typing import Any, TypeAlias
+
+import torch
+from torch import Tensor
+from torch.distributions import Distribution
+
+from alfcore.specs import register_distribution
+
+Shape: TypeAlias = Sequence[int]
+
+
+class Family(Distribution):
+    """A distribution over one whole leaf: `log_prob` and `entropy` have the batch shape.
+
+    Constructors do no validation and next to no arithmetic, because acting builds one each step.
+    """
+
+    arg_constraints: dict[str, Any] = {}  # noqa: RUF012
+
+    def __init_subclass__(
+        cls, parameters: Sequence[str] = (), settings: Sequence[str] = ()
+    ) -> None:
+        if parameters:
+            register_distribution(cls, parameters, settings)
+
+    def __init__(self, shape: torch.Size, event_ndim: int) -> None:
+        split = len(shape) - event_ndim
+        super().__init__(shape[:split], shape[split:], validate_args=False)
+
+    def _sum_event(self, values: Tensor) -> Tensor:
+        rank = len(self.event_shape)
+        return values.sum(tuple(range(-rank, 0))) if rank else values
+
+    def __repr__(self) -> str:
+        shapes = f"batch_shape={tuple(self.batch_shape)}, event_shape={tuple(self.event_shape)}"
+        return f"{type(self).__name__}({shapes})"

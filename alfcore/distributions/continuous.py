@@ -1,0 +1,202 @@
+"""Distributions over float leaves."""
+
+import math
+
+import numpy as np
+import torch
+import torch.distributions as td
+from torch import Tensor
+from torch.nn.functional import softplus
+
+from alfcore.distributions.base import Family, Shape
+from alfcore.distributions.discrete import Categorical
+from alfcore.specs import BoundedTensorSpec
+from alfcore.specs.tensor_spec import as_operand
+
+_LOG_SQRT_2PI = math.log(2 * math.pi) / 2
+# A value exactly on a bound has no density, so it is read as lying this far inside.
+_MARGIN = 1e-6
+
+
+class DiagonalNormal(Family, parameters=["loc", "scale"], settings=["event_ndim"]):
+    """Independent normals. The last `event_ndim` dimensions of `loc` are the leaf's."""
+
+    has_rsample = True
+
+    def __init__(self, loc: Tensor, scale: Tensor, event_ndim: int = 1) -> None:
+        self.loc, self.scale, self.event_ndim = loc, scale.expand_as(loc), event_ndim
+        super().__init__(loc.shape, event_ndim)
+
+    @property
+    def mode(self) -> Tensor:
+        return self.loc
+
+    @property
+    def mean(self) -> Tensor:
+        return self.loc
+
+    def rsample(self, sample_shape: Shape = ()) -> Tensor:
+        shape = (*sample_shape, *self.loc.shape)
+        noise = torch.randn(shape, dtype=self.loc.dtype, device=self.loc.device)
+        return self.loc + self.scale * noise
+
+    def log_prob(self, value: Tensor) -> Tensor:
+        distance = (value - self.loc) / self.scale
+        return -self._sum_event(distance.square() / 2 + self.scale.log() + _LOG_SQRT_2PI)
+
+    def entropy(self) -> Tensor:
+        return self._sum_event(self.scale.log() + (0.5 + _LOG_SQRT_2PI))
+
+
+class _Bounded(Family):
+    """A distribution over [-1, 1], stretched to the finite bounds of a spec."""
+
+    has_rsample = True
+
+    def __init__(self, shape: torch.Size, spec: BoundedTensorSpec) -> None:
+        self.spec = spec
+        self._center, radius = spec.center_and_radius()
+        # An element whose bounds are equal is constant. Any radius will do, as values are clipped.
+        self._radius = np.where(radius > 0, radius, 1)
+        self._log_volume = float(np.broadcast_to(np.log(self._radius), spec.shape).sum())
+        super().__init__(shape, spec.ndim)
+
+    def _stretch(self, unit: Tensor) -> Tensor:
+        value = as_operand(self._center, unit) + as_operand(self._radius, unit) * unit
+        return self.spec.clip(value)
+
+    def _shrink(self, value: Tensor) -> Tensor:
+        unit: Tensor = (value - as_operand(self._center, value)) / as_operand(self._radius, value)
+        return unit.clamp(_MARGIN - 1, 1 - _MARGIN)
+
+
+class SquashedNormal(_Bounded, parameters=["loc", "scale"], settings=["spec"]):
+    """The tanh of a diagonal normal, scaled to the bounds of `spec`.
+
+    `log_prob` of the tensor last drawn is exact even where tanh has rounded to 1.
+    """
+
+    def __init__(self, loc: Tensor, scale: Tensor, spec: BoundedTensorSpec) -> None:
+        self.normal = DiagonalNormal(loc, scale, spec.ndim)
+        self.loc, self.scale = self.normal.loc, self.normal.scale
+        self._last_draw: tuple[Tensor, Tensor] | None = None
+        super().__init__(loc.shape, spec)
+
+    @property
+    def mode(self) -> Tensor:
+        """The squashed mean, as is usual for acting. Strictly it is the median."""
+        return self._stretch(self.loc.tanh())
+
+    def rsample(self, sample_shape: Shape = ()) -> Tensor:
+        raw = self.normal.rsample(sample_shape)
+        self._last_draw = self._stretch(raw.tanh()), raw
+        return self._last_draw[0]
+
+    def log_prob(self, value: Tensor) -> Tensor:
+        if self._last_draw is not None and value is self._last_draw[0]:
+            raw = self._last_draw[1]
+        else:
+            raw = self._shrink(value).atanh()
+        log_slope = 2 * (math.log(2) - raw - softplus(-2 * raw))  # log(1 - tanh(raw)^2)
+        return self.normal.log_prob(raw) - self._sum_event(log_slope) - self._log_volume
+
+
+class Beta(_Bounded, parameters=["concentration1", "concentration0"], settings=["spec"]):
+    """Independent beta distributions, scaled to the bounds of `spec`."""
+
+    def __init__(
+        self, concentration1: Tensor, concentration0: Tensor, spec: BoundedTensorSpec
+    ) -> None:
+        self.concentration1, self.concentration0 = concentration1, concentration0
+        self.standard = td.Beta(concentration1, concentration0, validate_args=False)
+        super().__init__(concentration1.shape, spec)
+        self._log_volume += spec.numel * math.log(2)
+
+    @property
+    def mode(self) -> Tensor:
+        """The peak; the mean where the density is flat or peaks at both ends."""
+        high, low = (self.concentration1 - 1).relu(), (self.concentration0 - 1).relu()
+        peak = torch.where(high + low > 0, high / (high + low).clamp_min(1e-12), self.standard.mean)
+        return self._stretch(2 * peak - 1)
+
+    def rsample(self, sample_shape: Shape = ()) -> Tensor:
+        return self._stretch(2 * self.standard.rsample(torch.Size(sample_shape)) - 1)
+
+    def log_prob(self, value: Tensor) -> Tensor:
+        standard = (self._shrink(value) + 1) / 2
+        return self._sum_event(self.standard.log_prob(standard)) - self._log_volume
+
+    def entropy(self) -> Tensor:
+        return self._sum_event(self.standard.entropy()) + self._log_volume
+
+
+class NormalMixture(Family, parameters=["logits", "loc", "scale"]):
+    """A mixture of K diagonal normals: `logits` is `[*batch, K]`, `loc` `[*batch, K, *event]`."""
+
+    def __init__(self, logits: Tensor, loc: Tensor, scale: Tensor) -> None:
+        self.components = DiagonalNormal(loc, scale, loc.ndim - logits.ndim)
+        self.logits, self.loc, self.scale = logits, loc, self.components.scale
+        self._axis = -self.components.event_ndim - 1
+        super().__init__(logits.shape[:-1] + loc.shape[logits.ndim :], self.components.event_ndim)
+
+    @property
+    def mode(self) -> Tensor:
+        """The mean of the component with the highest peak."""
+        peaks = self.logits + self.components.log_prob(self.loc)
+        return self._pick(self.loc, peaks.argmax(-1))
+
+    def sample(self, sample_shape: Shape = ()) -> Tensor:
+        choice = Categorical(self.logits).sample(sample_shape)
+        return self._pick(self.components.rsample(sample_shape).detach(), choice)
+
+    def log_prob(self, value: Tensor) -> Tensor:
+        each = self.components.log_prob(value.unsqueeze(self._axis))
+        return (each + self.logits.log_softmax(-1)).logsumexp(-1)
+
+    def _pick(self, values: Tensor, choice: Tensor) -> Tensor:
+        index = choice.reshape(*choice.shape, *[1] * -self._axis)
+        index = index.expand(*choice.shape, 1, *self.event_shape)
+        return values.gather(self._axis, index).squeeze(self._axis)
+
+
+class Deterministic(Family, parameters=["value"], settings=["event_ndim"]):
+    """All mass on `value`, whose last `event_ndim` dimensions are the leaf's."""
+
+    has_rsample = True
+
+    def __init__(self, value: Tensor, event_ndim: int = 1) -> None:
+        self.value, self.event_ndim = value, event_ndim
+        super().__init__(value.shape, event_ndim)
+
+    @property
+    def mode(self) -> Tensor:
+        return self.value
+
+    def rsample(self, sample_shape: Shape = ()) -> Tensor:
+        return self.value.expand((*sample_shape, *self.value.shape)).clone()
+
+    def log_prob(self, value: Tensor) -> Tensor:
+        return self._sum_event(torch.where(value == self.value, 0.0, -math.inf))
+
+    def entropy(self) -> Tensor:
+        return torch.zeros(self.batch_shape, device=self.value.device)
+
+
+@td.register_kl(DiagonalNormal, DiagonalNormal)
+def _normal_kl(p: DiagonalNormal, q: DiagonalNormal) -> Tensor:
+    ratio, distance = p.scale / q.scale, (p.loc - q.loc) / q.scale
+    return p._sum_event((ratio.square() + distance.square() - 1) / 2 - ratio.log())
+
+
+@td.register_kl(SquashedNormal, SquashedNormal)
+def _squashed_kl(p: SquashedNormal, q: SquashedNormal) -> Tensor:
+    if p.spec != q.spec:
+        raise NotImplementedError
+    return _normal_kl(p.normal, q.normal)
+
+
+@td.register_kl(Beta, Beta)
+def _beta_kl(p: Beta, q: Beta) -> Tensor:
+    if p.spec != q.spec:
+        raise NotImplementedError
+    return p._sum_event(td.kl_divergence(p.standard, q.standard))

@@ -1,0 +1,133 @@
+"""Returns and advantages of `[T, B]` sequences.
+
+The arguments are fields of a `TimeStep`: `rewards[t]` and `discounts[t]` result from the action
+at `t - 1`, and `values[t]` is the value of the observation at `t`. `step_types` cuts traces and
+`discounts` bootstraps, so truncation and termination need no special case. Vector rewards and
+values are `[T, B, R]`.
+
+Results have the shape of `values` and carry no gradient. Rows that start no transition (LAST
+steps and the final row) hold their own value, which is an advantage of 0.
+"""
+
+from typing import Literal, TypeAlias
+
+import torch
+from torch import Tensor
+
+from alfcore.steps import valid_mask
+
+Scalar: TypeAlias = float | Tensor
+
+
+@torch.no_grad()
+def td_lambda_return(
+    rewards: Tensor,
+    values: Tensor,
+    step_types: Tensor,
+    discounts: Tensor,
+    gamma: Scalar,
+    td_lambda: Scalar,
+) -> Tensor:
+    """G[t] = r[t+1] + gamma d[t+1] ((1 - lambda) V[t+1] + lambda G[t+1]) (Sutton 1988)."""
+    valid, reward, discount = _transitions(rewards, values, step_types, discounts, gamma)
+    bias = torch.where(valid, reward + discount * (1 - td_lambda) * _next(values), values)
+    return _solve_backwards(bias, gain=valid * discount * td_lambda)
+
+
+def discounted_return(
+    rewards: Tensor, values: Tensor, step_types: Tensor, discounts: Tensor, gamma: Scalar
+) -> Tensor:
+    """G[t] = r[t+1] + gamma d[t+1] G[t+1], from the value where the episode or the data ends."""
+    return td_lambda_return(rewards, values, step_types, discounts, gamma, 1.0)
+
+
+@torch.no_grad()
+def generalized_advantage(
+    rewards: Tensor,
+    values: Tensor,
+    step_types: Tensor,
+    discounts: Tensor,
+    gamma: Scalar,
+    gae_lambda: Scalar,
+) -> Tensor:
+    """A[t] = G_lambda[t] - V[t] (Schulman et al. 2016)."""
+    return td_lambda_return(rewards, values, step_types, discounts, gamma, gae_lambda) - values
+
+
+@torch.no_grad()
+def n_step_return(
+    rewards: Tensor,
+    values: Tensor,
+    step_types: Tensor,
+    discounts: Tensor,
+    gamma: Scalar,
+    n: int = 1,
+) -> Tensor:
+    """`n` discounted rewards and the value after them; fewer where the episode or data ends."""
+    if n < 1:
+        raise ValueError(f"n must be at least 1, but got {n}.")
+    valid, reward, discount = _transitions(rewards, values, step_types, discounts, gamma)
+    target = values
+    for _ in range(n):
+        target = torch.where(valid, reward + discount * _next(target), values)
+    return target
+
+
+@torch.no_grad()
+def soft_return(
+    rewards: Tensor,
+    values: Tensor,
+    step_types: Tensor,
+    discounts: Tensor,
+    gamma: Scalar,
+    entropies: Tensor,
+    temperature: Scalar,
+    ensemble: Literal["min", "mean"] | None = None,
+) -> Tensor:
+    """The entropy-regularised return: G[t] = r[t+1] + c H[t] + gamma d[t+1] G[t+1].
+
+    `entropies[t]` is that of the policy at `t`. With `ensemble`, `values` has one more, last
+    dimension of members, which is reduced that way.
+    """
+    if ensemble is not None:
+        if ensemble not in ("min", "mean"):
+            raise ValueError(f"ensemble must be 'min', 'mean' or None, but got {ensemble!r}.")
+        values = values.amin(-1) if ensemble == "min" else values.mean(-1)
+    _require_shape(rewards.shape, entropies=entropies)
+    rewards = rewards + temperature * entropies.roll(1, 0)
+    return discounted_return(rewards, values, step_types, discounts, gamma)
+
+
+def _transitions(
+    rewards: Tensor, values: Tensor, step_types: Tensor, discounts: Tensor, gamma: Scalar
+) -> tuple[Tensor, Tensor, Tensor]:
+    """For each row: whether a transition starts there, and its reward and total discount."""
+    _require_shape(rewards.shape, values=values)
+    _require_shape(rewards.shape[:2], step_types=step_types, discounts=discounts)
+    shape = (*step_types.shape, *[1] * (rewards.ndim - step_types.ndim))
+    valid, discount = valid_mask(step_types), gamma * _next(discounts)
+    return valid.reshape(shape), _next(rewards), discount.reshape(shape)
+
+
+def _next(sequence: Tensor) -> Tensor:
+    return sequence.roll(-1, 0)
+
+
+def _solve_backwards(bias: Tensor, gain: Tensor) -> Tensor:
+    """x[t] = bias[t] + gain[t] x[t+1], where the final gain is 0.
+
+    Each round doubles the span that a row has absorbed, so log T rounds replace a loop over T.
+    """
+    span = 1
+    while span < len(bias):
+        bias, gain = bias + gain * bias.roll(-span, 0), gain * gain.roll(-span, 0)
+        span *= 2
+    return bias
+
+
+def _require_shape(shape: torch.Size, **tensors: Tensor) -> None:
+    for name, tensor in tensors.items():
+        if tensor.shape != shape:
+            raise ValueError(
+                f"{name} has shape {tuple(tensor.shape)}, but the rewards call for {tuple(shape)}."
+            )
