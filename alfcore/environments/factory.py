@@ -1,0 +1,130 @@
+"""`make_env`, which picks the right adapter for whatever it is given."""
+
+import functools
+import importlib
+import re
+from collections.abc import Callable, Mapping, Sequence
+from typing import Annotated, Any, Literal
+
+import gymnasium
+from gymnasium.vector import VectorEnv
+
+from alfcore.environments.base import AlfEnvironment
+from alfcore.environments.exchange import GymOptions
+from alfcore.environments.gym_wrapper import AlfGymWrapper
+from alfcore.environments.parallel import ParallelAlfEnvironment
+from alfcore.options import Count, Positive, Whole, checked, suggest
+
+
+@checked
+def make_env(
+    env: Any,
+    num_envs: Count = 1,
+    seed: Whole | None = None,
+    *,
+    workers: Whole = 0,
+    env_kwargs: Mapping[str, Any] | None = None,
+    wrappers: Sequence[str | Callable[..., Any]] = (),
+    max_episode_steps: Count | None = None,
+    timeout: Positive = 120.0,
+    start_method: Literal["fork", "forkserver", "spawn"] | None = None,
+    **options: Annotated[Any, GymOptions],
+) -> AlfEnvironment:
+    """Build a batch of environments.
+
+    Args:
+        env: A Gymnasium id, "module:factory", a factory such as a class, or an environment
+            that exists already (Gymnasium's, a VectorEnv, or ours).
+        num_envs: How many copies are stepped together.
+        seed: Copy i is seeded with seed + i.
+        workers: Processes to spread the copies over. With 0 they run in this process.
+        env_kwargs: Arguments for the environment's constructor.
+        wrappers: Gymnasium wrappers for each copy, innermost first: callables or "module:Wrapper".
+        max_episode_steps: Truncate episodes after this many steps, in place of an id's own limit.
+        timeout: Seconds that a worker may take over a step.
+        start_method: How worker processes are started; by default as the platform does.
+        options: See `GymOptions`.
+    """
+    recipe = {name: value for name, value in locals().items() if name != "options"} | options
+    is_built = isinstance(env, gymnasium.Env | VectorEnv | AlfEnvironment)
+    if is_built and (workers or env_kwargs or (num_envs > 1 and isinstance(env, gymnasium.Env))):
+        raise ValueError(
+            f"num_envs, workers and env_kwargs need an id or a factory, but {env} exists already."
+        )
+    build = functools.partial(_build, env, env_kwargs or {}, wrappers, max_episode_steps)
+    made: AlfEnvironment
+    if workers:
+        made = ParallelAlfEnvironment(
+            [build] * num_envs, workers, seed, timeout=timeout, start_method=start_method, **options
+        )
+    elif isinstance(first := build(), VectorEnv | AlfEnvironment):
+        made = _adopt_batch(first, num_envs, seed, options)
+    else:
+        made = AlfGymWrapper([first, *(build() for _ in range(num_envs - 1))], seed, **options)
+    if not is_built:
+        made.remake = functools.partial(make_env, **recipe)
+    return made
+
+
+def _build(
+    source: Any,
+    kwargs: Mapping[str, Any],
+    wrappers: Sequence[str | Callable[..., Any]],
+    max_episode_steps: int | None,
+) -> Any:
+    if isinstance(source, str) and not _names_factory(source):
+        # The adapter checks every step, so Gymnasium's checker would only cost time.
+        defaults = {"max_episode_steps": max_episode_steps, "disable_env_checker": True}
+        env = gymnasium.make(source, **defaults | dict(kwargs))
+    else:
+        source = import_object(source) if isinstance(source, str) else source
+        env = source(**kwargs) if callable(source) else source
+        if not isinstance(env, gymnasium.Env) and (wrappers or max_episode_steps):
+            raise ValueError(f"wrappers and max_episode_steps need a gymnasium.Env, not {env!r}.")
+        if max_episode_steps:
+            env = gymnasium.wrappers.TimeLimit(env, max_episode_steps)
+    for wrapper in wrappers:
+        env = (import_object(wrapper) if isinstance(wrapper, str) else wrapper)(env)
+    return env
+
+
+def _adopt_batch(
+    env: VectorEnv | AlfEnvironment,
+    num_envs: int,
+    seed: int | None,
+    options: dict[str, Any],
+) -> AlfEnvironment:
+    if isinstance(env, VectorEnv):
+        env = AlfGymWrapper(env, **options)
+    elif changed := [name for name, value in options.items() if value != getattr(GymOptions, name)]:
+        raise ValueError(f"{changed[0]} is for Gymnasium environments, but got {env!r}.")
+    if num_envs not in (1, env.batch_size):
+        raise ValueError(
+            f"num_envs is {num_envs}, but the environment is a batch of {env.batch_size}."
+        )
+    if seed is not None:
+        env.seed(seed)
+    return env
+
+
+def _names_factory(text: str) -> bool:
+    """Tell "module:factory" from an id, which Gymnasium also lets start with "module:"."""
+    if not re.fullmatch(r"[\w.]+:[\w.]+", text):
+        return False
+    module, _, name = text.partition(":")
+    is_attribute = hasattr(importlib.import_module(module), name.partition(".")[0])
+    return is_attribute or all(spec.name != name for spec in gymnasium.registry.values())
+
+
+def import_object(text: str) -> Any:
+    """The object that "module:name" refers to."""
+    module, _, path = text.partition(":")
+    if not module or not path:
+        raise ValueError(f'Expected "module:name", but got {text!r}.')
+    found: Any = importlib.import_module(module)
+    for name in path.split("."):
+        if not hasattr(found, name):
+            public = (known for known in dir(found) if not known.startswith("_"))
+            raise ValueError(f"Cannot find {text!r}. {suggest(name, public)}")
+        found = getattr(found, name)
+    return found

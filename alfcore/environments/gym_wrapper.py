@@ -1,0 +1,142 @@
+"""Gymnasium environments as an `AlfEnvironment`."""
+
+from collections.abc import Sequence
+from typing import Annotated, Any
+
+import gymnasium
+import numpy as np
+import torch
+from gymnasium.vector import SyncVectorEnv, VectorEnv
+from numpy.typing import NDArray
+
+from alfcore import nest
+from alfcore.environments.base import AlfEnvironment
+from alfcore.environments.drivers import Driver, EnvList, VectorDriver, require_gym_env
+from alfcore.environments.exchange import Exchange, GymOptions, Spaces, common_spaces
+from alfcore.environments.leaves import Leaf, leaves_of
+from alfcore.nest import Nest
+from alfcore.nest.structure import packer
+from alfcore.options import resolve_options
+from alfcore.steps import StepType, TimeStep
+from alfcore.steps.time_step import zero_action
+
+
+class DrivenEnvironment(AlfEnvironment):
+    """The tensor side of an `Exchange`: it checks what goes in and out, and copies it."""
+
+    def __init__(self, driver: Driver, seed: int | None) -> None:
+        self._driver, self._exchange = driver, driver.exchange
+        spec, batch_size = driver.exchange.spec, len(driver.exchange.step_type)
+        specs = spec.observation, spec.prev_action, spec.reward, spec.env_info
+        super().__init__(*specs, batch_size=batch_size, seed=seed)
+        self._action_leaves = leaves_of(spec.prev_action, "action")
+        self._zero_action = nest.flatten(
+            nest.tensor_to_array(zero_action(spec.prev_action, batch_size))
+        )
+        self._pack_observation, self._pack_info = packer(spec.observation), packer(spec.env_info)
+        self._env_id = torch.arange(batch_size, dtype=torch.int32)
+        self._is_closed = False
+
+    def is_success(self, row: int) -> bool | None:
+        flag = self._exchange.success[row]
+        return None if flag < 0 else bool(flag)
+
+    def render(self) -> Any:
+        return self._driver.render()
+
+    def close(self) -> None:
+        if not self._is_closed:
+            self._is_closed, self._time_step = True, None
+            self._driver.close()
+
+    def _reset(self, seed: int | None) -> TimeStep:
+        if self._is_closed:
+            raise RuntimeError("The environment is closed.")
+        self._driver.reset(seed)
+        return self._read([zeros.copy() for zeros in self._zero_action])
+
+    def _step(self, action: Nest) -> TimeStep:
+        exchange = self._exchange
+        ignored = exchange.options.auto_reset and StepType.LAST in exchange.step_type.tolist()
+        applied = []
+        for leaf, zeros, space, target in zip(
+            self._action_leaves,
+            self._zero_action,
+            exchange.action_spaces,
+            exchange.action,
+            strict=True,
+        ):
+            batch = self._as_batch(leaf, action)
+            if ignored:
+                rows = exchange.step_type == StepType.LAST
+                batch[rows] = zeros[rows]
+            self._refuse(leaf.faults(batch))
+            target[...] = batch = batch.astype(zeros.dtype, copy=False)
+            if leaf.spec.is_continuous:
+                _clip(batch, leaf.spec.minimum, leaf.spec.maximum)
+                _clip(target, space.low, space.high)  # in the space's own precision
+            applied.append(batch)
+        self._driver.step()
+        return self._read(applied)
+
+    def _as_batch(self, leaf: Leaf, action: Nest) -> NDArray[Any]:
+        value = leaf.find(action)
+        batch = np.array(value.numpy(force=True) if isinstance(value, torch.Tensor) else value)
+        if batch.shape != (expected := (self.batch_size, *leaf.spec.shape)):
+            raise ValueError(f"{leaf.name} has shape {batch.shape}, but expected {expected}.")
+        if batch.dtype.kind not in ("biuf" if leaf.spec.is_continuous else "biu"):
+            raise ValueError(f"{leaf.name} has dtype {batch.dtype}, but its spec is {leaf.spec}.")
+        return batch
+
+    def _read(self, prev_action: list[NDArray[Any]]) -> TimeStep:
+        exchange = self._exchange
+        observation = self._pack_observation(map(_copy, exchange.observation))
+        live = exchange.step_type != StepType.LAST
+        self._refuse(exchange.reader.faults(exchange.observation, observation, live))
+        self._refuse(exchange.reward_leaf.faults(exchange.reward))
+        return TimeStep(
+            _copy(exchange.step_type),
+            _copy(exchange.reward),
+            _copy(exchange.discount),
+            observation,
+            exchange.pack_action(map(torch.from_numpy, prev_action)),
+            self._env_id,
+            self._pack_info(map(_copy, exchange.info)),
+        )
+
+    def _refuse(self, faults: dict[int, str]) -> None:
+        if faults:
+            raise self._exchange.error(*min(faults.items()))
+
+
+def _copy(array: NDArray[Any]) -> torch.Tensor:
+    return torch.from_numpy(array.copy())
+
+
+def _clip(array: NDArray[Any], low: NDArray[Any], high: NDArray[Any]) -> None:
+    np.minimum(np.maximum(array, low, out=array), high, out=array)  # np.clip is much slower
+
+
+class AlfGymWrapper(DrivenEnvironment):
+    """One Gymnasium environment, a list of them, or a `VectorEnv`, stepped in this process.
+
+    Environment i is seeded with `seed + i`. For `options`, see `GymOptions`.
+    """
+
+    def __init__(
+        self,
+        env: gymnasium.Env[Any, Any] | Sequence[gymnasium.Env[Any, Any]] | VectorEnv,
+        seed: int | None = None,
+        **options: Annotated[Any, GymOptions],
+    ) -> None:
+        settings = GymOptions(**resolve_options(GymOptions, options))
+        if type(env) is SyncVectorEnv:  # its environments are at hand, and faster on their own
+            env = env.envs
+        if isinstance(env, VectorEnv):
+            super().__init__(VectorDriver(env, settings), seed)
+            return
+        envs = [require_gym_env(one) for one in (env if isinstance(env, Sequence) else [env])]
+        if not envs or len({id(one.unwrapped) for one in envs}) < len(envs):
+            raise ValueError("A batch needs one or more environments, each a separate object.")
+        spaces = common_spaces([Spaces.of(one) for one in envs], settings)
+        super().__init__(EnvList(envs, Exchange(spaces, settings, len(envs))), seed)

@@ -1,0 +1,166 @@
+"""Reading the values that Gymnasium environments and users hand over, leaf by leaf."""
+
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from alfcore import nest
+from alfcore.nest import Nest
+from alfcore.nest.fields import keys_along
+from alfcore.nest.structure import children, is_namedtuple, join_path
+from alfcore.specs import ActionMasks, BoundedTensorSpec, TensorSpec
+from alfcore.specs.masks import ACTION_MASK, choices_per_element
+from alfcore.specs.tensor_spec import numpy_dtype
+
+
+class Leaf(NamedTuple):
+    """One leaf of a nest of specs, and the way to it."""
+
+    name: str
+    keys: list[Any]
+    spec: Any
+    must_be_in_range: bool
+
+    def find(self, value: Nest) -> Any:
+        """This leaf of `value`. Dicts pair by key, and other entries are ignored."""
+        try:
+            for key in self.keys:
+                value = getattr(value, key) if _is_field(value, key) else value[key]
+        except (LookupError, TypeError):
+            raise ValueError(f"{self.name} is missing.") from None
+        return value
+
+    def write(self, array: NDArray[Any], row: int, value: Any) -> None:
+        """Copy and cast one environment's value into a batch. It never broadcasts."""
+        try:
+            shape = value.shape if isinstance(value, np.ndarray) else np.shape(value)
+            if shape == self.spec.shape:
+                array[row] = value
+                return
+        except (TypeError, ValueError, OverflowError):
+            raise ValueError(f"{self.name} is {value!r}, which is no {self.spec}.") from None
+        raise ValueError(f"{self.name} has shape {shape}, but its space has {self.spec.shape}.")
+
+    def faults(self, batch: NDArray[Any]) -> dict[int, str]:
+        """What is wrong with which rows: floats are not finite, or integers out of range."""
+        if self.spec.is_continuous:
+            good = np.isfinite(batch)
+        elif self.must_be_in_range:
+            good = (batch >= self.spec.minimum) & (batch <= self.spec.maximum)
+        else:
+            return {}
+        if good.all():
+            return {}
+        wanted = "finite" if self.spec.is_continuous else f"inside {self.spec}"
+        return {
+            row: f"{self.name} holds {np.extract(~good[row], batch[row])[0]}, but must be {wanted}."
+            for row in range(len(batch))
+            if not good[row].all()
+        }
+
+
+def _is_field(node: Nest, key: Any) -> bool:
+    return is_namedtuple(node) and key in node._fields
+
+
+def leaves_of(spec: Nest, name: str) -> list[Leaf]:
+    """The leaves of a nest of specs, in order, named for error messages."""
+    return [
+        Leaf(join_path(name, path), keys_along(spec, path), leaf, _can_leave_range(leaf))
+        for path, leaf in nest.flatten_with_path(spec)
+    ]
+
+
+def _can_leave_range(spec: TensorSpec) -> bool:
+    if not isinstance(spec, BoundedTensorSpec) or spec.is_continuous or spec.dtype == torch.bool:
+        return False
+    limits = np.iinfo(numpy_dtype(spec.dtype))
+    return bool(np.any(spec.minimum > limits.min) or np.any(spec.maximum < limits.max))
+
+
+def add_mask_spec(observation_spec: Nest, action_spec: Nest) -> Nest:
+    """The observation's spec once `info["action_mask"]` has been lifted into it."""
+    if isinstance(observation_spec, Mapping) and ACTION_MASK in observation_spec:
+        raise ValueError("mask_from_info is set, but the observation has an action_mask already.")
+
+    def mask_spec(spec: Nest) -> Nest:
+        if isinstance(spec, Mapping):
+            masks = {key: mask_spec(child) for key, child in spec.items()}
+            return {key: mask for key, mask in masks.items() if nest.flatten(mask)}
+        if nest.is_nested(spec):
+            return tuple(map(mask_spec, spec))
+        if spec.is_continuous:
+            return ()
+        size = np.broadcast_to(choices_per_element(spec), spec.shape).sum()
+        return BoundedTensorSpec(int(size), torch.bool)
+
+    masks = nest.flatten(nested := mask_spec(action_spec))
+    if not masks:
+        raise ValueError("mask_from_info is set, but the action has no discrete leaf to mask.")
+    return _with_mask(observation_spec, masks[0] if len(masks) == 1 else nested)
+
+
+def _with_mask(observation: Nest, mask: Nest) -> Nest:
+    entries = observation if isinstance(observation, Mapping) else {"observation": observation}
+    return {**entries, ACTION_MASK: mask}
+
+
+class ObservationReader:
+    """Copies raw observations into batches of arrays, one array a leaf, and checks them."""
+
+    def __init__(self, observation_spec: Nest, action_spec: Nest) -> None:
+        self.leaves = leaves_of(observation_spec, "observation")
+        self._spec, self._actions = observation_spec, leaves_of(action_spec, "action")
+        self._masks = ActionMasks(observation_spec, action_spec)
+        self._has_mask = bool(self._masks)
+
+    def write(
+        self,
+        arrays: list[NDArray[Any]],
+        row: int,
+        observation: Nest,
+        info: Any,
+        ended: bool = False,
+    ) -> None:
+        """Write one observation. If it lacks the spec's `action_mask`, that comes from `info`."""
+        if self._has_mask and not (isinstance(observation, Mapping) and ACTION_MASK in observation):
+            observation = _with_mask(observation, self._mask_from(info, ended))
+        for leaf, array in zip(self.leaves, arrays, strict=True):
+            leaf.write(array, row, leaf.find(observation) if leaf.keys else observation)
+
+    def faults(self, arrays: list[NDArray[Any]], observation: Nest, live: Any) -> dict[int, str]:
+        """What is wrong with which rows of a batch, given both as arrays and as tensors."""
+        faults: dict[int, str] = {}
+        for leaf, array in zip(self.leaves, arrays, strict=True):
+            faults |= leaf.faults(array)
+        if self._has_mask:
+            for action, mask in zip(self._actions, self.legal(observation), strict=True):
+                if mask is not None and not (has_choice := mask.any(-1)).all():
+                    stuck = ~has_choice.reshape(len(mask), -1).all(-1) & live
+                    message = f"observation.action_mask allows no value of {action.name}."
+                    faults |= dict.fromkeys(np.flatnonzero(stuck).tolist(), message)
+        return faults
+
+    def legal(self, observation: Nest) -> list[NDArray[np.bool_] | None]:
+        """For each action leaf, its mask `[B, *shape, num_choices]` or `None`."""
+        return [None if mask is None else mask.numpy() for mask in self._masks(observation)]
+
+    def _mask_from(self, info: Any, ended: bool) -> Nest:
+        spec = self._spec[ACTION_MASK]
+        if not isinstance(info, Mapping) or info.get(ACTION_MASK) is None:
+            if ended:
+                return nest.map_structure(lambda leaf: leaf.numpy_zeros(), spec)
+            raise ValueError("action_mask is in neither the observation nor the info.")
+        return _fit_mask(spec, info[ACTION_MASK])
+
+
+def _fit_mask(spec: Nest, mask: Nest) -> Nest:
+    """An info's mask in the form of its spec: the parts of each leaf are joined end to end."""
+    if nest.is_nested(spec):
+        given = children(mask)
+        return {key: _fit_mask(s, given[key]) for key, s in children(spec).items() if key in given}
+    joined = np.concatenate([np.ravel(part) for part in nest.flatten(mask) if part is not None])
+    return joined.reshape(spec.shape) if joined.size == spec.numel else joined
