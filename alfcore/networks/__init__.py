@@ -1,0 +1,56 @@
+"""Function approximators that are built from specs, and memory."""
+
+from alfcore.networks.actor_critic import (
+    ActorDistributionNetwork,
+    ActorNetwork,
+    CriticNetwork,
+    QNetwork,
+    ValueNetwork,
+)
+from alfcore.networks.encoders import CNN, Embedding, OneHot
+from alfcore.networks.encoding import EncodingNetwork, Percept
+from alfcore.networks.ensemble import Ensemble
+from alfcore.networks.heads import (
+    ActionHeads,
+    BernoulliHead,
+    BetaHead,
+    CategoricalHead,
+    DeterministicHead,
+    MixtureHead,
+    NormalHead,
+    SquashedNormalHead,
+)
+from alfcore.networks.network import Network, as_network
+from alfcore.networks.normalizers import Normalizer, ObservationNormalizer, RewardNormalizer
+from alfcore.networks.recurrent import GRU, LSTM, Core, scan
+
+__all__ = [
+    "CNN",
+    "GRU",
+    "LSTM",
+    "ActionHeads",
+    "ActorDistributionNetwork",
+    "ActorNetwork",
+    "BernoulliHead",
+    "BetaHead",
+    "CategoricalHead",
+    "Core",
+    "CriticNetwork",
+    "DeterministicHead",
+    "Embedding",
+    "EncodingNetwork",
+    "Ensemble",
+    "MixtureHead",
+    "Network",
+    "NormalHead",
+    "Normalizer",
+    "ObservationNormalizer",
+    "OneHot",
+    "Percept",
+    "QNetwork",
+    "RewardNormalizer",
+    "SquashedNormalHead",
+    "ValueNetwork",
+    "as_network",
+    "scan",
+]

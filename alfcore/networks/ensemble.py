@@ -1,0 +1,52 @@
+"""Several networks of one form, evaluated in one batched pass."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from alfcore import nest
+from alfcore.nest import Nest
+from alfcore.networks.network import Network, batch_dims
+from alfcore.networks.weights import Weights
+from alfcore.options import Count, check_option
+from alfcore.specs import extract_spec, zeros_from_spec
+from alfcore.specs.distribution_spec import flatten_params, map_params, params_packer
+
+
+class Ensemble(Network):
+    """`size` stateless networks from `make_member`, each with its own initial weights.
+
+    All read the same inputs. The members' axis follows the batch: `[B, size, ...]`.
+    """
+
+    def __init__(self, make_member: Callable[[], Network], size: int) -> None:
+        members = [make_member() for _ in range(check_option("size", size, Count))]
+        if nest.flatten(members[0].state_spec):
+            raise ValueError("The members of an Ensemble keep no state. Put the memory before it.")
+        super().__init__(members[0].input_spec)
+        with torch.no_grad():
+            example, _ = members[0].eval()(zeros_from_spec(self.input_spec, 1))
+        self.output_spec = extract_spec(
+            map_params(lambda x: x.expand(size, *x.shape[1:]), example), 0
+        )
+        # The first member lends its code, and holds the weights of all, stacked.
+        self.members = members[0].train()
+        for same in zip(*(Weights(member).read() for member in members), strict=True):
+            same[0].data = torch.stack([tensor.detach() for tensor in same])
+
+    def forward(
+        self, inputs: Nest, state: Nest = (), first: Tensor | None = None
+    ) -> tuple[Any, Nest]:
+        weights, packers = Weights(self.members), []
+
+        def run_member(tensors: list[Tensor]) -> list[Tensor]:
+            with weights.replaced(tensors):
+                output, _ = self.members(inputs)
+            packers.append(params_packer(output))
+            return flatten_params(output)
+
+        axis = len(batch_dims(inputs, self.input_spec))
+        flat = torch.vmap(run_member, out_dims=axis, randomness="different")(weights.read())
+        return packers[0](iter(flat)), ()

@@ -1,0 +1,98 @@
+"""The calling convention of networks, and how a plain module is made to follow it."""
+
+import itertools
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import TYPE_CHECKING, Any, TypeAlias
+
+import torch
+from torch import Tensor, nn
+
+from alfcore import nest
+from alfcore.nest import Nest
+from alfcore.specs import extract_spec, zeros_from_spec
+from alfcore.specs.distribution_spec import map_params
+from alfcore.specs.tensor_spec import Dims
+
+NetworkLike: TypeAlias = nn.Module | Callable[[Nest], nn.Module]
+"""A network, a plain module, or a function that builds either from an input spec."""
+
+
+class Network(nn.Module):
+    """A module that is called as `output, state = network(inputs, state, first)`.
+
+    The same call takes a step, `[B, ...]`, or a sequence, `[T, B, ...]`. `state` is `[B, ...]`
+    and starts at zero if it is left out. `first`, `[B]` or `[T, B]`, is true where a new episode
+    resets the state before the step.
+    """
+
+    def __init__(self, input_spec: Nest, output_spec: Nest = (), state_spec: Nest = ()) -> None:
+        super().__init__()
+        self.input_spec, self.output_spec, self.state_spec = input_spec, output_spec, state_spec
+
+    def initial_state(self, batch_size: Dims) -> Nest:
+        return zeros_from_spec(self.state_spec, batch_size, device_of(self))
+
+    def forward(
+        self, inputs: Nest, state: Nest = (), first: Tensor | None = None
+    ) -> tuple[Any, Nest]:
+        raise NotImplementedError(f"{type(self).__name__} must define forward.")
+
+    if TYPE_CHECKING:
+
+        def __call__(
+            self, inputs: Nest, state: Nest = (), first: Tensor | None = None
+        ) -> tuple[Any, Nest]: ...
+
+
+class Stateless(Network):
+    """A plain module as a network. It sees one batch dimension, `[T * B, ...]`."""
+
+    def __init__(self, module: nn.Module, input_spec: Nest) -> None:
+        try:
+            with torch.no_grad(), mode(module, training=False):
+                output = module(zeros_from_spec(input_spec, 2, device_of(module)))
+        except Exception as error:
+            error.add_note(f"Raised by {type(module).__name__} on a batch of 2 of {input_spec}.")
+            raise
+        super().__init__(input_spec, extract_spec(output))
+        self.module = module
+
+    def forward(
+        self, inputs: Nest, state: Nest = (), first: Tensor | None = None
+    ) -> tuple[Any, Nest]:
+        outer = batch_dims(inputs, self.input_spec)
+        if len(outer) == 1:
+            return self.module(inputs), ()
+        flat = map_params(lambda x: x.reshape(outer.numel(), *x.shape[len(outer) :]), inputs)
+        return map_params(lambda y: y.reshape((*outer, *y.shape[1:])), self.module(flat)), ()
+
+
+def as_network(source: NetworkLike, input_spec: Nest) -> Network:
+    """`source` as a network for `input_spec`."""
+    module = source if isinstance(source, nn.Module) else source(input_spec)
+    if not isinstance(module, nn.Module):
+        raise TypeError(f"Expected {source} to build a torch.nn.Module, but got {module!r}.")
+    return module if isinstance(module, Network) else Stateless(module, input_spec)
+
+
+def batch_dims(inputs: Nest, spec: Nest) -> torch.Size:
+    """`[B]` or `[T, B]`, read off the first leaf."""
+    leaf = nest.flatten(inputs)[0]
+    return leaf.shape[: leaf.ndim - nest.flatten(spec)[0].ndim]  # type: ignore[no-any-return]
+
+
+def device_of(module: nn.Module) -> torch.device:
+    tensors = itertools.chain(module.buffers(), module.parameters())
+    return next((tensor.device for tensor in tensors), torch.device("cpu"))
+
+
+@contextmanager
+def mode(module: nn.Module, *, training: bool) -> Iterator[None]:
+    """Put a module in train or eval mode inside the block."""
+    before = module.training
+    module.train(training)
+    try:
+        yield
+    finally:
+        module.train(before)

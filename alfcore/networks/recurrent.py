@@ -1,0 +1,141 @@
+"""Recurrent cores, which define one step, and `scan`, the one loop over time."""
+
+from collections.abc import Callable
+from contextvars import ContextVar
+from typing import Any, Literal, NamedTuple, TypeAlias
+
+import torch
+from torch import Tensor, nn
+
+from alfcore import nest
+from alfcore.nest import Nest
+from alfcore.networks.network import Network, batch_dims
+from alfcore.specs import TensorSpec
+from alfcore.specs.values import outer_shape
+
+
+class Core(Network):
+    """A recurrent network. A subclass defines `step`, and gets sequences and resets from `scan`."""
+
+    def prepare(self, inputs: Nest) -> Nest:
+        """Work that needs no state. It sees all steps at once, and `step` gets its result."""
+        return inputs
+
+    def step(self, inputs: Nest, state: Nest) -> tuple[Nest, Nest]:
+        """The output and the next state for one step, `[B, ...]`."""
+        raise NotImplementedError(f"{type(self).__name__} must define step.")
+
+    def forward(
+        self, inputs: Nest, state: Nest = (), first: Tensor | None = None
+    ) -> tuple[Any, Nest]:
+        outer = batch_dims(inputs, self.input_spec)
+        if len(outer) not in (1, 2):
+            raise ValueError(
+                f"A core takes [B, ...] or [T, B, ...], not a batch of {tuple(outer)}."
+            )
+        if first is not None and first.shape != outer:
+            raise ValueError(
+                f"first has shape {tuple(first.shape)}, but the batch is {tuple(outer)}."
+            )
+        if not nest.flatten(state):
+            state = self.initial_state(outer[-1])
+        elif (rows := outer_shape(state, self.state_spec, "state")) != outer[-1:]:
+            raise ValueError(f"state is a batch of {rows}, but the inputs have {outer[-1]} rows.")
+        run = scan if len(outer) == 2 else reset_and_step
+        return run(self, self.prepare(inputs), state, first)
+
+
+def reset_and_step(
+    core: Core, inputs: Nest, state: Nest, first: Tensor | None
+) -> tuple[Nest, Nest]:
+    if first is not None:
+        state = nest.where(first, nest.fast_map_structure(torch.zeros_like, state), state)
+    return core.step(inputs, state)
+
+
+def python_loop(core: Core, inputs: Nest, state: Nest, first: Tensor | None) -> tuple[Nest, Nest]:
+    outputs = []
+    for time, step in enumerate(nest.unstack(inputs)):
+        output, state = reset_and_step(core, step, state, None if first is None else first[time])
+        outputs.append(output)
+    return nest.stack(outputs), state
+
+
+# A tracer sets this to a loop that it records as one operation.
+scan_loop = ContextVar("scan_loop", default=python_loop)
+
+
+def scan(core: Core, inputs: Nest, state: Nest, first: Tensor | None = None) -> tuple[Nest, Nest]:
+    """Run `core.step` over `inputs`, `[T, B, ...]`, from `state`, `[B, ...]`.
+
+    The state is zeroed before each step where `first`, `[T, B]`, is true. Returns the outputs,
+    `[T, B, ...]`, and the final state.
+    """
+    return scan_loop.get()(core, inputs, state, first)
+
+
+class LSTMState(NamedTuple):
+    hidden: Any
+    cell: Any
+
+
+class _Gated(Core):
+    """The input's and the state's linear maps onto a number of gates."""
+
+    def __init__(self, input_spec: TensorSpec, size: int, gates: int, state_spec: Nest) -> None:
+        if not isinstance(input_spec, TensorSpec) or input_spec.ndim != 1:
+            raise ValueError(f"{type(self).__name__} takes one vector, but got {input_spec}.")
+        super().__init__(input_spec, TensorSpec(size), state_spec)
+        self.from_input = nn.Linear(input_spec.numel, gates * size)
+        self.from_state = nn.Linear(size, gates * size, bias=False)
+        for weight in (*self.from_input.weight.chunk(gates), *self.from_state.weight.chunk(gates)):
+            nn.init.orthogonal_(weight.detach())
+        nn.init.zeros_(self.from_input.bias)
+
+    def prepare(self, inputs: Tensor) -> Nest:
+        return self.from_input(inputs)
+
+
+class LSTM(_Gated):
+    """Long short-term memory (Hochreiter and Schmidhuber 1997), with a forget gate."""
+
+    def __init__(self, input_spec: TensorSpec, size: int = 64) -> None:
+        super().__init__(input_spec, size, 4, LSTMState(TensorSpec(size), TensorSpec(size)))
+        # An open forget gate lets gradients reach far back from the first update on.
+        nn.init.ones_(self.from_input.bias[size : 2 * size])
+
+    def step(self, inputs: Tensor, state: LSTMState) -> tuple[Tensor, LSTMState]:
+        write, keep, content, show = (inputs + self.from_state(state.hidden)).chunk(4, -1)
+        cell = keep.sigmoid() * state.cell + write.sigmoid() * content.tanh()
+        hidden = show.sigmoid() * cell.tanh()
+        return hidden, LSTMState(hidden, cell)
+
+
+class GRU(_Gated):
+    """The gated recurrent unit (Cho et al. 2014), in the form that `torch.nn.GRU` has."""
+
+    def __init__(self, input_spec: TensorSpec, size: int = 64) -> None:
+        super().__init__(input_spec, size, 3, TensorSpec(size))
+
+    def step(self, inputs: Tensor, state: Tensor) -> tuple[Tensor, Tensor]:
+        new, old = inputs.chunk(3, -1), self.from_state(state).chunk(3, -1)
+        recall, keep = (new[0] + old[0]).sigmoid(), (new[1] + old[1]).sigmoid()
+        hidden = torch.lerp((new[2] + recall * old[2]).tanh(), state, keep)
+        return hidden, hidden
+
+
+Memory: TypeAlias = Literal["lstm", "gru"] | Callable[[TensorSpec], Network] | None
+"""The name of a core, or a function that builds one from the spec of its input."""
+
+
+def make_core(memory: Memory, input_spec: TensorSpec, size: int) -> Network:
+    if memory in ("lstm", "gru"):
+        return (LSTM if memory == "lstm" else GRU)(input_spec, size)
+    is_factory = callable(memory) and not isinstance(memory, nn.Module)
+    core = memory(input_spec) if is_factory else None  # type: ignore[misc, operator]
+    if not isinstance(core, Network):
+        raise ValueError(
+            "memory must be 'lstm', 'gru', or a function that builds a Core from the spec of its "
+            f"input, such as the Core's class, but got {memory!r}."
+        )
+    return core
