@@ -1,0 +1,33 @@
+"""Nested-tensor functional reinforcement learning."""
+
+from alfcore.environments import make_env
+from alfcore.steps import (
+    AlgStep,
+    Experience,
+    LossInfo,
+    StepType,
+    TimeStep,
+    restart,
+    termination,
+    time_step_spec,
+    transition,
+    truncation,
+)
+from alfcore.training import Policy, evaluate, train
+
+__all__ = [
+    "AlgStep",
+    "Experience",
+    "LossInfo",
+    "Policy",
+    "StepType",
+    "TimeStep",
+    "evaluate",
+    "make_env",
+    "restart",
+    "termination",
+    "time_step_spec",
+    "train",
+    "transition",
+    "truncation",
+]

@@ -1,0 +1,193 @@
+"""What the on-policy algorithms share: a policy, a value function, and advantages."""
+
+import abc
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from alfcore import ops
+from alfcore.algorithms.algorithm import Algorithm
+from alfcore.distributions import (
+    compute_entropy,
+    compute_log_probability,
+    get_mode,
+    sample_action_distribution,
+)
+from alfcore.nest import Nest
+from alfcore.networks import (
+    ActorDistributionNetwork,
+    EncodingNetwork,
+    ObservationNormalizer,
+    Percept,
+    RewardNormalizer,
+)
+from alfcore.networks.encoding import Encoders
+from alfcore.networks.heads import Heads, Projection
+from alfcore.networks.layers import Activation
+from alfcore.networks.recurrent import Memory
+from alfcore.options import Count, Fraction, NonNegative
+from alfcore.specs import clip_to_spec
+from alfcore.steps import AlgStep, Experience, LossInfo, TimeStep
+from alfcore.updates import Scheduled
+
+
+class State(NamedTuple):
+    actor: Nest = ()
+    critic: Nest = ()
+    running_return: Any = ()
+
+
+class Estimates(NamedTuple):
+    """What the networks make of a step or a sequence."""
+
+    policy: Nest
+    """A nest of distributions."""
+    value: Tensor
+    features: Any = ()
+    """The actor's, for auxiliary losses. They are not stored."""
+
+
+class Targets(NamedTuple):
+    """The `extras` of an experience."""
+
+    advantage: Tensor
+    value: Tensor
+    log_prob: Tensor
+    """Of the action, under the policy that chose it."""
+
+
+class ActorCritic(Algorithm):
+    """A subclass defines `policy_loss`, and may extend `loss`."""
+
+    gamma: Fraction = 0.99
+    """The discount factor."""
+    gae_lambda: Fraction = 0.95
+    """Trades the bias of advantages (0) against their variance (1)."""
+    value_weight: NonNegative = 0.5
+    """The weight of the critic's squared error."""
+    entropy_weight: Scheduled = Scheduled(0.0)
+    """The weight of the entropy bonus."""
+    hidden_sizes: Sequence[Count] = (64, 64)
+    """The layers of the actor, and of the critic."""
+    activation: Activation = "tanh"
+    """What follows each layer."""
+    memory: Memory = None
+    """A recurrent core after the layers. From Python, also the class of your own core."""
+    memory_size: Count = 64
+    """The width of the core."""
+    encoders: Encoders = None
+    """Encoders by observation path. A module is shared; a function builds one for each network."""
+    heads: Heads = "normal"
+    """The distribution of continuous actions. From Python, also heads by action path."""
+    share_features: bool = False
+    """Put the value head on the actor's features, in place of a second network."""
+    critic_only: Sequence[str] = ()
+    """Paths of observation leaves that the actor must not read."""
+    normalize_observations: bool = True
+    """Standardise numeric observations by their running statistics."""
+    normalize_rewards: bool = True
+    """Divide rewards by the running deviation of their discounted sum."""
+    reward_weights: Sequence[float] | None = None
+    """Weighs the parts of a vector reward. By default they are added."""
+
+    def build(self) -> None:
+        if self.heads == "deterministic":
+            raise ValueError(
+                f"heads='deterministic' has no density, which {type(self).__name__} needs."
+            )
+        if self.share_features and self.critic_only:
+            raise ValueError("critic_only needs a separate critic, but share_features is set.")
+        spec = self.observation_spec
+        self.normalizer = ObservationNormalizer(spec) if self.normalize_observations else None
+        self.reward_normalizer = RewardNormalizer(self.gamma) if self.normalize_rewards else None
+        inputs = Percept(self.normalizer.output_spec if self.normalizer else spec, self.action_spec)
+        shared = ("hidden_sizes", "activation", "encoders", "memory", "memory_size")
+        options = {name: self.options[name] for name in shared}
+        self.actor = ActorDistributionNetwork(
+            inputs, self.action_spec, heads=self.heads, ignore=self.critic_only, **options
+        )
+        self.critic = None if self.share_features else EncodingNetwork(inputs, **options)
+        self.value_head = Projection((self.critic or self.actor.encoder).output_spec.numel, (), 1.0)
+        self.state_spec = State(
+            self.actor.state_spec,
+            self.critic.state_spec if self.critic else (),
+            RewardNormalizer.state_spec if self.normalize_rewards else (),
+        )
+
+    def estimate(self, time_step: TimeStep, state: State) -> tuple[Estimates, State]:
+        """Run the networks on a step, `[B]`, or a sequence, `[T, B]`."""
+        inputs, first = self._percept(time_step), time_step.is_first()
+        features, actor_state = self.actor.encoder(inputs, state.actor, first)
+        judged, critic_state = (
+            self.critic(inputs, state.critic, first) if self.critic else (features, ())
+        )
+        policy = self.actor.heads(features, inputs.observation)
+        state = state._replace(actor=actor_state, critic=critic_state)
+        return Estimates(policy, self.value_head(judged), features), state
+
+    def rollout_step(self, time_step: TimeStep, state: State) -> AlgStep:
+        (policy, value, _), state = self.estimate(time_step, state)
+        if self.reward_normalizer:
+            total = self.reward_normalizer.accumulate(self._scalar(time_step), state.running_return)
+            state = state._replace(running_return=total)
+        return AlgStep(sample_action_distribution(policy), state, Estimates(policy, value))
+
+    def predict_step(self, time_step: TimeStep, state: State) -> AlgStep:
+        policy, memory = self.actor(self._percept(time_step), state.actor, time_step.is_first())
+        return AlgStep(
+            clip_to_spec(get_mode(policy), self.action_spec), state._replace(actor=memory)
+        )
+
+    def preprocess_experience(self, experience: Experience) -> Experience:
+        steps, (policy, value, _) = self._scalar(experience.time_step), experience.rollout_info
+        reward = self.reward_normalizer(steps.reward) if self.reward_normalizer else steps.reward
+        advantage = ops.generalized_advantage(
+            reward, value, steps.step_type, steps.discount, self.gamma, self.gae_lambda
+        )
+        log_prob = compute_log_probability(policy, experience.action)
+        return experience._replace(extras=Targets(advantage, value + advantage, log_prob))
+
+    def train_step(self, experience: Experience, state: State) -> AlgStep:
+        estimates, state = self.estimate(experience.time_step, state)
+        return AlgStep(state=state, info=self.loss(experience, estimates))
+
+    def loss(self, experience: Experience, estimates: Estimates) -> LossInfo:
+        """All losses and metrics, each `[T, B]`."""
+        entropy = compute_entropy(estimates.policy)
+        error = estimates.value - experience.extras.value
+        info = self.policy_loss(experience, estimates.policy).with_losses(
+            value=self.value_weight * error.square(), entropy=-self.entropy_weight * entropy
+        )
+        return info._replace(metrics={**info.metrics, "entropy": entropy})
+
+    @abc.abstractmethod
+    def policy_loss(self, experience: Experience, policy: Nest) -> LossInfo:
+        """The losses that move `policy` towards the actions with an advantage."""
+
+    def after_iteration(self, experience: Experience) -> None:
+        steps, valid = self._scalar(experience.time_step), experience.valid
+        if self.normalizer:
+            self.normalizer.update(steps.observation, valid)
+        if self.reward_normalizer:
+            self.reward_normalizer.update(steps, experience.state.running_return, valid)
+
+    def _percept(self, time_step: TimeStep) -> Percept:
+        raw = time_step.observation
+        return Percept(self.normalizer(raw) if self.normalizer else raw, time_step.prev_action)
+
+    def _scalar(self, time_step: TimeStep) -> TimeStep:
+        """The step with the parts of its reward combined."""
+        reward, rank = time_step.reward, time_step.step_type.ndim
+        if reward.ndim == rank and self.reward_weights is None:
+            return time_step
+        parts = reward.reshape(*reward.shape[:rank], -1)
+        weights = self.reward_weights or [1.0] * parts.shape[-1]
+        if len(weights) != parts.shape[-1]:
+            raise ValueError(
+                f"reward_weights has {len(weights)} entries, but the reward has {parts.shape[-1]}."
+            )
+        return time_step._replace(
+            reward=(parts * torch.tensor(weights, device=parts.device)).sum(-1)
+        )

@@ -1,0 +1,58 @@
+"""Proximal policy optimisation (Schulman et al. 2017)."""
+
+from collections.abc import Mapping
+
+from alfcore import ops
+from alfcore.algorithms.actor_critic import ActorCritic
+from alfcore.distributions import compute_kl, compute_log_probability
+from alfcore.nest import Nest
+from alfcore.options import Count, NonNegative, Positive
+from alfcore.steps import Experience, LossInfo
+from alfcore.updates import LinearSchedule, Phase, Rollout, Scheduled
+
+
+class PPO(ActorCritic):
+    """Proximal policy optimisation: epochs of clipped policy-gradient steps on each rollout."""
+
+    learning_rate: Scheduled = Scheduled(LinearSchedule(1e-3))
+    unroll_length: Count | None = None
+    """Steps of each environment in a rollout. By default 128, or 1,024 over all if that is more."""
+    epochs: Count = 10
+    """Passes over each rollout."""
+    batch_size: Count = 256
+    """Transitions in a minibatch."""
+    sequence_length: Count = 16
+    """With memory, the steps that gradients flow back through."""
+    clip: Scheduled = Scheduled(0.2)
+    """How far from 1 the probability ratio may move before it gains nothing."""
+    kl_weight: NonNegative = 0.0
+    """The weight of a penalty on the KL divergence from the policy that acted."""
+    max_kl: Positive | None = None
+    """Stop training on a rollout once the KL divergence exceeds this."""
+    normalize_advantages: bool = True
+    """Standardise the advantages of each rollout."""
+
+    def preprocess_experience(self, experience: Experience) -> Experience:
+        experience = super().preprocess_experience(experience)
+        if not self.normalize_advantages:
+            return experience
+        advantage = ops.standardize(experience.extras.advantage, experience.valid)
+        return experience._replace(extras=experience.extras._replace(advantage=advantage))
+
+    def policy_loss(self, experience: Experience, policy: Nest) -> LossInfo:
+        targets = experience.extras
+        log_ratio = compute_log_probability(policy, experience.action) - targets.log_prob
+        ratio = log_ratio.clamp_max(20).exp()  # an overflow would turn the gradient into NaN
+        losses = {"policy": ops.clipped_surrogate_loss(ratio, targets.advantage, self.clip)}
+        if self.kl_weight:
+            losses["kl"] = self.kl_weight * compute_kl(experience.rollout_info.policy, policy)
+        metrics = {"kl": ratio - 1 - log_ratio, "clip_fraction": (ratio - 1).abs() > self.clip}
+        return LossInfo(losses, metrics)
+
+    def phases(self) -> list[Phase]:
+        window = self.sequence_length if self.memory else 1
+        source = Rollout(self.unroll_length, self.epochs, self.batch_size, window, bootstrap=False)
+        return [self.phase(source=source, stop=self._moved_too_far)]
+
+    def _moved_too_far(self, metrics: Mapping[str, float]) -> bool:
+        return self.max_kl is not None and metrics["kl"] > self.max_kl

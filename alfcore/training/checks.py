@@ -1,0 +1,64 @@
+"""Checks of what an algorithm and an environment hand to each other."""
+
+import torch
+
+from alfcore import nest
+from alfcore.algorithms import Algorithm
+from alfcore.environments import AlfEnvironment
+from alfcore.nest import Nest
+from alfcore.nest.structure import join_path
+from alfcore.specs import DistributionSpec
+from alfcore.specs.distribution_spec import flatten_params
+from alfcore.specs.values import outer_shape
+from alfcore.steps import AlgStep
+
+
+def require_match(algorithm: Algorithm, env: AlfEnvironment) -> None:
+    """Refuse an environment that the algorithm was not built for."""
+    if not isinstance(algorithm, Algorithm):
+        raise TypeError(f"Expected an instance of an Algorithm, but got {algorithm!r}.")
+    if not isinstance(env, AlfEnvironment):
+        raise TypeError(f"Expected an AlfEnvironment, but got {env!r}. Pass it through make_env.")
+    for name, ours, theirs in [
+        ("observation", algorithm.observation_spec, env.observation_spec()),
+        ("action", algorithm.action_spec, env.action_spec()),
+    ]:
+        problem = f"The environment's {name} is not the one that the algorithm was built for."
+        try:
+            nest.assert_same_structure(ours, theirs)
+        except ValueError as error:
+            raise ValueError(f"{problem} {error}") from None
+        for (path, one), other in zip(
+            nest.flatten_with_path(ours), nest.flatten(theirs), strict=True
+        ):
+            # Networks make no use of the bounds of a float observation.
+            is_loose = name == "observation" and one.is_continuous and other.is_continuous
+            if one.shape != other.shape or not (is_loose or one == other):
+                raise ValueError(f"{problem} {join_path(name, path)} is {other}, not {one}.")
+
+
+def require_step(step: AlgStep, algorithm: Algorithm, batch_size: int, method: str) -> None:
+    """Refuse the result of an acting step unless it fits the specs and can be stored."""
+    if not isinstance(step, AlgStep):
+        raise TypeError(f"{method} must return an AlgStep, but returned a {type(step).__name__}.")
+    for name, value, spec in [
+        ("output", step.output, algorithm.action_spec),
+        ("state", step.state, algorithm.state_spec),
+    ]:
+        outer = outer_shape(value, spec, f"{method}'s {name}")
+        has_tensors = any(not isinstance(leaf, DistributionSpec) for leaf in nest.flatten(spec))
+        if has_tensors and outer != (batch_size,):
+            raise ValueError(f"{method}'s {name} is a batch of {outer}, not of {batch_size}.")
+    require_batch(step.info, (batch_size,), f"{method}'s info")
+
+
+def require_batch(value: Nest, outer: tuple[int, ...], name: str) -> None:
+    """Refuse a nest unless all its leaves are tensors or distributions with this batch shape."""
+    for path, leaf in nest.flatten_with_path(value):
+        for part in flatten_params(leaf):
+            if not isinstance(part, torch.Tensor) or part.shape[: len(outer)] != outer:
+                got = f"shape {tuple(part.shape)}" if isinstance(part, torch.Tensor) else repr(part)
+                raise ValueError(
+                    f"{join_path(name, path)} must be a tensor whose shape starts with {outer}, but "
+                    f"got {got}. An absent value is ()."
+                )

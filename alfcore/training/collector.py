@@ -1,0 +1,71 @@
+"""Acting in an environment to gather experience."""
+
+import torch
+
+from alfcore.algorithms import Algorithm
+from alfcore.environments import AlfEnvironment
+from alfcore.networks.network import device_of, mode
+from alfcore.options import Count, check_option
+from alfcore.specs.distribution_spec import flatten_params, params_packer
+from alfcore.steps import Experience, valid_mask
+from alfcore.training.checks import require_match, require_step
+from alfcore.training.episodes import Episode, EpisodeTracker
+from alfcore.training.tracing import Compiled, can_compile
+
+
+class Collector:
+    """Runs `rollout_step` in an environment, which it resets, on the algorithm's device.
+
+    Episodes and the algorithm's state carry on from one call of `collect` to the next.
+    """
+
+    def __init__(
+        self,
+        algorithm: Algorithm,
+        env: AlfEnvironment,
+        *,
+        compile: bool = False,
+        debug: bool = False,
+    ) -> None:
+        require_match(algorithm, env)
+        self.algorithm, self.env, self._debug = algorithm, env, debug
+        self.steps = 0
+        """The valid transitions collected so far."""
+        self.episodes: list[Episode] = []
+        """The episodes that ended during the latest `collect`."""
+        step, name = algorithm.rollout_step, f"{type(algorithm).__name__}.rollout_step"
+        self.act = Compiled(step, algorithm, name, [step], compile and not debug and can_compile())
+        self._device, self._tracker = device_of(algorithm), EpisodeTracker(env)
+        self._state = algorithm.initial_state(env.batch_size)
+        self._time_step = env.reset()
+
+    def collect(self, length: int) -> Experience:
+        """Step every row of the environment `length` times, and return `[length + 1, B]`.
+
+        The final row only bootstraps: its action is never carried out, and its time step is the
+        first of the next call.
+        """
+        length = check_option("length", length, Count)
+        if self.env.current_time_step() is not self._time_step:
+            raise RuntimeError(
+                "Something else has stepped or reset the collector's environment. "
+                "Evaluate on a separate one."
+            )
+        self.episodes, rows = [], []
+        with mode(self.algorithm, training=False):
+            for time in range(length + 1):
+                time_step = self._time_step
+                if time_step.step_type.device != self._device:
+                    time_step = time_step.to(self._device)
+                step = self.act(time_step, self._state)
+                if self._debug or not (self.steps or time):
+                    require_step(step, self.algorithm, self.env.batch_size, self.act.name)
+                row = Experience(time_step, step.output, step.info, self._state)
+                rows.append(flatten_params(row))
+                if time < length:
+                    self._time_step, self._state = self.env.step(step.output), step.state
+                    self.episodes += self._tracker.update(self._time_step)
+        experience: Experience = params_packer(row)(map(torch.stack, zip(*rows, strict=True)))
+        valid = valid_mask(experience.time_step.step_type)
+        self.steps += int(valid.sum())
+        return experience._replace(valid=valid, weight=torch.ones_like(valid, dtype=torch.float32))

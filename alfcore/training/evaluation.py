@@ -1,0 +1,115 @@
+"""Measuring a policy over whole episodes."""
+
+import statistics
+import warnings
+from dataclasses import dataclass
+
+import torch
+
+from alfcore.algorithms import Algorithm
+from alfcore.environments import AlfEnvironment
+from alfcore.networks.network import mode
+from alfcore.options import Count, Whole, checked
+from alfcore.seeding import seeded
+from alfcore.training.checks import require_match, require_step
+from alfcore.training.episodes import Episode, EpisodeTracker, summarize
+from alfcore.training.resources import move, using_threads
+
+
+@dataclass(frozen=True)
+class Evaluation:
+    returns: list[float]
+    lengths: list[int]
+    metrics: dict[str, float]
+    """Means over the episodes: "return", "length", and success and infos where there are any."""
+    capped: int
+    """How many episodes were cut off at `max_episode_steps`."""
+
+    @property
+    def mean_return(self) -> float:
+        return self.metrics["return"]
+
+    @property
+    def std_return(self) -> float:
+        return statistics.pstdev(self.returns)
+
+    @property
+    def mean_length(self) -> float:
+        return self.metrics["length"]
+
+    def __str__(self) -> str:
+        success = self.metrics.get("success")
+        return (
+            f"mean return {self.mean_return:.2f} +/- {self.std_return:.2f} over "
+            f"{len(self.returns)} episodes, mean length {self.mean_length:.1f}"
+            + ("" if success is None else f", success {success:.0%}")
+            + (f", {self.capped} cut off" if self.capped else "")
+        )
+
+
+@checked
+def evaluate(
+    algorithm: Algorithm,
+    env: AlfEnvironment,
+    episodes: Count = 10,
+    *,
+    seed: Whole | None = None,
+    explore: bool = False,
+    max_episode_steps: Count = 30_000,
+    device: str | torch.device | None = None,
+) -> Evaluation:
+    """Run whole episodes. The algorithm and torch's generator stay as they were.
+
+    Each row of the environment plays a fixed share of the episodes, so short ones are not favoured.
+
+    Args:
+        algorithm: Acts with `predict_step`.
+        env: It is reset first.
+        episodes: How many to run.
+        seed: Seeds the environment anew, and the policy's noise.
+        explore: Act with `rollout_step`, as in training.
+        max_episode_steps: An episode is cut off here, with a warning.
+        device: Move the algorithm there first.
+    """
+    require_match(algorithm, env)
+    device = move(algorithm, device)
+    if seed is not None:
+        env.seed(seed)
+    quotas = [len(range(row, episodes, env.batch_size)) for row in range(env.batch_size)]
+    finished: list[Episode] = []
+    capped = 0
+    act = algorithm.rollout_step if explore else algorithm.predict_step
+    with (
+        seeded(seed or 0, device),
+        mode(algorithm, training=False),
+        using_threads(algorithm, env),
+        torch.no_grad(),
+    ):
+        while any(quotas):
+            # One row cannot be reset alone. So after a cut it waits, until all start over.
+            playing = {row for row, quota in enumerate(quotas) if quota}
+            tracker, state = EpisodeTracker(env), algorithm.initial_state(env.batch_size)
+            time_step = env.reset()
+            require_step(act(time_step.to(device), state), algorithm, env.batch_size, act.__name__)
+            while playing:
+                action, state, _ = act(time_step.to(device), state)
+                time_step = env.step(action)
+                ended = {e.row: e for e in tracker.update(time_step) if e.row in playing}
+                cut = {
+                    row
+                    for row in playing - ended.keys()
+                    if tracker.lengths[row] >= max_episode_steps
+                }
+                for episode in (*ended.values(), *map(tracker.episode, sorted(cut))):
+                    finished.append(episode)
+                    quotas[episode.row] -= 1
+                playing = {row for row in playing - cut if quotas[row]}
+                capped += len(cut)
+    if capped:
+        warnings.warn(
+            f"{capped} of {episodes} episodes had not ended after max_episode_steps="
+            f"{max_episode_steps} steps. They count with their return so far.",
+            stacklevel=3,
+        )
+    returns, lengths = [e.total_reward for e in finished], [e.length for e in finished]
+    return Evaluation(returns, lengths, summarize(finished), capped)

@@ -1,0 +1,202 @@
+"""Carrying out the phases that an algorithm declares."""
+
+import math
+from collections.abc import Sequence
+from functools import partial
+
+import torch
+from torch import Tensor, nn
+
+from alfcore.algorithms import Algorithm
+from alfcore.nest import Nest
+from alfcore.networks.network import device_of, mode
+from alfcore.networks.weights import Weights
+from alfcore.seeding import RandomState
+from alfcore.specs.distribution_spec import map_params
+from alfcore.steps import Experience
+from alfcore.training import debugging, losses
+from alfcore.training.checks import require_batch
+from alfcore.training.episodes import means
+from alfcore.training.tracing import Compiled, can_compile
+from alfcore.updates import Objective, Phase, Update
+from alfcore.updates.rules import Outcome, total_norm
+from alfcore.updates.sources import Windows
+
+
+class Learner:
+    """Trains an algorithm on experience. It owns the counters and the state of the optimizers.
+
+    Build it after the algorithm is on its device.
+    """
+
+    def __init__(self, algorithm: Algorithm, *, compile: bool = False, debug: bool = False) -> None:
+        compile = compile and not debug and can_compile()
+        self.algorithm, self.iterations = algorithm, 0
+        self.runners = [
+            PhaseRunner(algorithm, phase, compile, debug) for phase in algorithm.phases()
+        ]
+        names = [runner.phase.name for runner in self.runners]
+        if len(set(names)) < len(names):
+            raise ValueError(f"Each phase needs a name of its own, but they are {names}.")
+        trained = {name for runner in self.runners for group in runner.names for name in group}
+        if idle := [
+            n for n, p in algorithm.named_parameters() if p.requires_grad and n not in trained
+        ]:
+            raise ValueError(
+                f"No phase trains {idle}. Add them to an Update, or freeze them with "
+                "requires_grad_(False)."
+            )
+
+    @property
+    def updates(self) -> int:
+        """The updates so far, over all phases."""
+        return sum(runner.updates for runner in self.runners)
+
+    def learn(self, experience: Experience) -> dict[str, float]:
+        """One iteration on new experience. Returns the mean losses and metrics of its updates."""
+        metrics = {}
+        for runner in self.runners:
+            if self.iterations % runner.phase.every == 0:
+                prefix = f"{runner.phase.name}/" if runner.phase.name else ""
+                metrics |= {prefix + name: value for name, value in runner.run(experience).items()}
+        with torch.no_grad():
+            self.algorithm.after_iteration(experience)
+        self.iterations += 1
+        return metrics
+
+
+class PhaseRunner:
+    """One phase. Each update is two graphs: one finds the directions, and one applies them.
+
+    Only the second writes weights, so a non-finite loss is caught while they are still good.
+    """
+
+    def __init__(self, algorithm: Algorithm, phase: Phase, compile: bool, debug: bool) -> None:
+        self.phase, self.updates = phase, 0
+        self._algorithm, self._debug = algorithm, debug
+        groups = [_trained_parameters(algorithm, update) for update in phase.updates]
+        self.names = [list(group) for group in groups]
+        self._weights = [Weights(algorithm, list(group.values())) for group in groups]
+        self._rules = [update.rule for update in phase.updates]
+        self.states = [
+            r.initial_state(w.read()) for r, w in zip(self._rules, self._weights, strict=True)
+        ]
+        name = f"{type(algorithm).__name__}.{getattr(phase.step, '__name__', phase.name)}"
+        reading = [
+            phase.step,
+            algorithm.initial_train_state,
+            *(rule.direction for rule in self._rules),
+        ]
+        writing = [phase.after_update, *(rule.apply for rule in self._rules)]
+        self.find = Compiled(self._find, algorithm, name, reading, compile)
+        self.apply = Compiled(self._apply, algorithm, f"The update after {name}", writing, compile)
+
+    def run(self, experience: Experience) -> dict[str, float]:
+        phase, records = self.phase, []
+        if phase.preprocess:
+            with torch.no_grad():
+                experience = phase.preprocess(experience)
+        if not self.updates:
+            _require_experience(experience)
+        with mode(self._algorithm, training=True):
+            for windows in phase.source.batches(experience):
+                noise = RandomState(device_of(self._algorithm)) if self._debug else None
+                directions, scalars = self.find(experience, windows)
+                records.append(record := _to_floats(scalars))
+                if problem := self._non_finite(record):
+                    raise FloatingPointError(
+                        f"{problem} {self._explain(experience, windows, noise)}"
+                    )
+                if phase.stop and phase.stop(record):
+                    break
+                self.apply(directions, self.states)
+                self.updates += 1
+        return means(records)
+
+    def _find(self, experience: Experience, windows: Windows) -> tuple[Nest, dict[str, Tensor]]:
+        batch = windows.cut(experience)
+        stored = map_params(lambda leaf: leaf[0], batch.state)
+        state = self._algorithm.initial_train_state(stored, len(windows.columns))
+
+        def evaluate() -> Outcome:
+            return losses.reduce(self.phase.step(batch, state), batch)
+
+        def evaluate_at(weights: Weights, parameters: Sequence[Tensor]) -> Outcome:
+            with weights.replaced(parameters):
+                return evaluate()
+
+        with torch.enable_grad():
+            outcome, directions = evaluate(), []
+            scalars = {
+                f"loss/{name}": loss for name, loss in outcome.losses.items()
+            } | outcome.metrics
+            chosen = losses.assign_losses(
+                [u.losses for u in self.phase.updates], list(outcome.losses)
+            )
+            for rule, names, weights, its_losses in zip(
+                self._rules, self.names, self._weights, chosen, strict=True
+            ):
+                parameters = dict(zip(names, weights.read(), strict=True))
+                objective = Objective(
+                    parameters, its_losses, outcome, partial(evaluate_at, weights)
+                )
+                directions.append([part.detach() for part in rule.direction(objective)])
+                if self._debug:
+                    own = {name: outcome.losses[name] for name in its_losses}
+                    scalars |= debugging.gradient_norms(own, objective.parameters)
+        scalars["gradient_norm"] = total_norm([part for group in directions for part in group])
+        return directions, {name: value.detach() for name, value in scalars.items()}
+
+    def _apply(self, directions: list[list[Tensor]], states: list[Nest]) -> tuple[()]:
+        for rule, weights, direction, state in zip(
+            self._rules, self._weights, directions, states, strict=True
+        ):
+            rule.apply(weights.read(), direction, state)
+        if self.phase.after_update:
+            self.phase.after_update()
+        return ()
+
+    def _non_finite(self, record: dict[str, float]) -> str | None:
+        for name, value in record.items():
+            if not math.isfinite(value) and (name.startswith("loss/") or name == "gradient_norm"):
+                return (
+                    f"{name} of {self.find.name} is {value} in update {self.updates + 1}, "
+                    "which was not applied."
+                )
+        return None
+
+    def _explain(self, experience: Experience, windows: Windows, noise: RandomState | None) -> str:
+        """Where an update went wrong, found by running it again on the same noise."""
+        if noise is None:
+            return "debug=True finds where that starts."
+        noise.restore()
+        inputs = {"experience": windows.cut(experience), "weights": self._algorithm.state_dict()}
+        return debugging.first_non_finite(inputs, lambda: self.find(experience, windows))
+
+
+def _to_floats(scalars: dict[str, Tensor]) -> dict[str, float]:
+    return dict(zip(scalars, torch.stack(list(scalars.values())).tolist(), strict=True))
+
+
+def _require_experience(experience: Experience) -> None:
+    if not isinstance(experience, Experience):
+        raise TypeError(
+            f"Preprocessing must return the Experience, but returned {experience!r:.100}."
+        )
+    require_batch(experience, tuple(experience.valid.shape), "experience")
+
+
+def _trained_parameters(algorithm: Algorithm, update: Update) -> dict[str, Tensor]:
+    chosen = {
+        id(parameter)
+        for part in update.trains
+        for parameter in (part.parameters() if isinstance(part, nn.Module) else [part])
+    }
+    named = {name: p for name, p in algorithm.named_parameters() if id(p) in chosen}
+    trainable: dict[str, Tensor] = {name: p for name, p in named.items() if p.requires_grad}
+    if len(named) < len(chosen) or not trainable:
+        raise ValueError(
+            f"An Update must train parameters of {type(algorithm).__name__}, at least one of them "
+            "not frozen, and nothing else."
+        )
+    return trainable

@@ -1,0 +1,67 @@
+"""From the `LossInfo` of a step to scalars."""
+
+from collections.abc import Mapping, Sequence
+
+import torch
+from torch import Tensor
+
+from alfcore import nest
+from alfcore.nest.fields import is_under
+from alfcore.options import suggest
+from alfcore.steps import AlgStep, Experience, LossInfo
+from alfcore.updates.rules import Outcome
+
+
+def reduce(step: AlgStep, batch: Experience) -> Outcome:
+    """Average each loss and metric over the valid steps. Losses are weighted; scalars stay."""
+    info = step.info if isinstance(step, AlgStep) else None
+    if not isinstance(info, LossInfo) or not isinstance(info.losses, Mapping) or not info.losses:
+        raise TypeError(
+            "A training step must return AlgStep(info=LossInfo({name: loss, ...})), "
+            f"but got {step!r:.200}."
+        )
+    valid = batch.valid
+    share = valid / valid.sum().clamp_min(1)
+    losses, metrics = _named(info.losses, "loss", valid), _named(info.metrics, "metric", valid)
+    weight = share * batch.weight
+    for name, loss in losses.items():
+        if loss.ndim:
+            losses[name] = (torch.where(valid, loss, 0) * weight).sum()
+    # Metrics are reduced together, as a small eager update is bound by its number of operations.
+    if per_step := [name for name, metric in metrics.items() if metric.ndim]:
+        stacked = torch.stack([metrics[name] for name in per_step])
+        metrics |= zip(per_step, (torch.where(valid, stacked, 0) * share).sum((1, 2)), strict=True)
+    return Outcome(losses, metrics)
+
+
+def _named(values: Mapping[str, nest.Nest], kind: str, valid: Tensor) -> dict[str, Tensor]:
+    named = {}
+    for name, value in nest.flatten_with_path(dict(values)):
+        if not isinstance(value, Tensor):
+            value = torch.tensor(value, device=valid.device)
+        if value.ndim and value.shape != valid.shape:
+            raise ValueError(
+                f"The {kind} {name!r} has shape {tuple(value.shape)}, but must be a scalar or have "
+                f"one entry for each step, {tuple(valid.shape)}. Steps that are not valid are "
+                "masked for you."
+            )
+        named[name] = value.float()
+    return named
+
+
+def assign_losses(wanted: Sequence[Sequence[str] | None], names: Sequence[str]) -> list[list[str]]:
+    """For each update, the names of its losses. Every loss must belong to some update."""
+    for prefix in (prefix for prefixes in wanted for prefix in prefixes or ()):
+        if not any(is_under(name, prefix) for name in names):
+            raise ValueError(
+                f"An Update names the loss {prefix!r}, which the step lacks. {suggest(prefix, names)}"
+            )
+    chosen = [
+        [name for name in names if any(is_under(name, prefix) for prefix in prefixes or [""])]
+        for prefixes in wanted
+    ]
+    if idle := [name for name in names if not any(name in group for group in chosen)]:
+        raise ValueError(
+            f"No Update uses the losses {idle}. Add them to one, or make them metrics."
+        )
+    return chosen

@@ -1,0 +1,82 @@
+"""A trained algorithm as a function from one observation to one action."""
+
+import contextlib
+from typing import Any
+
+import numpy as np
+import torch
+
+from alfcore import nest
+from alfcore.algorithms import Algorithm
+from alfcore.environments.leaves import ObservationReader
+from alfcore.nest import Nest
+from alfcore.networks.network import mode
+from alfcore.seeding import seeded
+from alfcore.specs import clip_to_spec
+from alfcore.steps import StepType, restart
+from alfcore.training.resources import move
+
+
+class Policy:
+    """Plays a plain Gymnasium environment: its own values go in and come out.
+
+    It holds the algorithm's memory, so call `reset` before each episode.
+
+    Args:
+        algorithm: Acts with `predict_step`.
+        explore: Act with `rollout_step`, as in training.
+        seed: Seeds the policy's noise. By default that comes from torch's global generator.
+        device: Move the algorithm there first.
+    """
+
+    def __init__(
+        self,
+        algorithm: Algorithm,
+        *,
+        explore: bool = False,
+        seed: int | None = None,
+        device: str | torch.device | None = None,
+    ) -> None:
+        self.algorithm, self._device = algorithm, move(algorithm, device)
+        self._act = algorithm.rollout_step if explore else algorithm.predict_step
+        self._reader = ObservationReader(algorithm.observation_spec, algorithm.action_spec)
+        self._seeds = None if seed is None else np.random.default_rng(seed)
+        self.reset()
+
+    def reset(self) -> None:
+        """Forget the episode so far."""
+        self._state = self.algorithm.initial_state(1)
+        self._prev_action: Nest = None
+
+    @torch.no_grad()
+    def __call__(self, observation: Nest, info: Any = None) -> Nest:
+        """The action, as numpy values. Pass `info` if the action mask is there."""
+        action_spec = self.algorithm.action_spec
+        time_step = restart(self._read(observation, info), action_spec, batched=True)
+        if self._prev_action is not None:
+            step_type = torch.full_like(time_step.step_type, StepType.MID)
+            time_step = time_step._replace(step_type=step_type, prev_action=self._prev_action)
+        with contextlib.ExitStack() as stack:
+            if self.algorithm.training:
+                stack.enter_context(mode(self.algorithm, training=False))
+            if self._seeds is not None:
+                stack.enter_context(seeded(int(self._seeds.integers(2**63)), self._device))
+            action, self._state, _ = self._act(time_step.to(self._device), self._state)
+        self._prev_action = clip_to_spec(action, action_spec)
+        return nest.map_structure(_to_gym, self._prev_action)
+
+    def _read(self, observation: Nest, info: Any) -> Nest:
+        arrays = [leaf.spec.numpy_zeros(1) for leaf in self._reader.leaves]
+        self._reader.write(arrays, 0, observation, info)
+        batch = nest.pack_sequence_as(
+            self.algorithm.observation_spec, map(torch.from_numpy, arrays)
+        )
+        if faults := self._reader.faults(arrays, batch, live=True):
+            raise ValueError(faults[0])
+        return batch
+
+
+def _to_gym(batch: torch.Tensor) -> Any:
+    array = np.array(batch[0].numpy(force=True))
+    # Discrete takes a scalar, which environments may use as a key; a Box takes an array.
+    return array if array.dtype.kind == "f" else array[()]

@@ -1,0 +1,70 @@
+"""Choices of device, threads and compilation. They go by the planned work, never by a clock."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import torch
+
+from alfcore.algorithms import Algorithm
+from alfcore.environments import AlfEnvironment, ParallelAlfEnvironment
+from alfcore.networks import Core
+from alfcore.networks.network import device_of
+
+# Below this many parameters, a second thread costs more than it gains.
+_SMALL_NETWORK = 100_000
+
+# What compiling costs, and what it saves on each call, in seconds on a two-core machine.
+_COMPILING = 20.0
+_SAVED_ACTING = 0.0003
+_SAVED_UPDATING = 0.002
+_SAVED_RECURRING = 0.0003
+
+
+def move(algorithm: Algorithm, device: torch.device | str | None) -> torch.device:
+    """Move the algorithm if a device is given, and return the one that it is on."""
+    if device is not None:
+        try:
+            torch.empty(0, device=device)
+        except (RuntimeError, AssertionError, ImportError) as error:
+            reason = str(error).partition("\n")[0][:200]
+            raise ValueError(f"device {str(device)!r} is not available: {reason}") from None
+        algorithm.to(device)
+    return device_of(algorithm)
+
+
+@contextmanager
+def using_threads(
+    algorithm: Algorithm, env: AlfEnvironment, threads: int | None = None
+) -> Iterator[None]:
+    """Run the block on `threads`, or on as many as suit the work, and restore torch's setting."""
+    before = torch.get_num_threads()
+    is_small = sum(parameter.numel() for parameter in algorithm.parameters()) < _SMALL_NETWORK
+    spare = before - env.workers if isinstance(env, ParallelAlfEnvironment) else before
+    torch.set_num_threads(threads or (1 if is_small else max(spare, 1)))
+    try:
+        yield
+    finally:
+        torch.set_num_threads(before)
+
+
+def unroll_length(algorithm: Algorithm, num_envs: int) -> int:
+    """The steps of each environment in an iteration."""
+    lengths = {phase.source.length_for(num_envs) for phase in algorithm.phases()}
+    if len(lengths) != 1:
+        raise ValueError(
+            f"The phases must ask for one rollout length, but ask for {lengths or 'none'}."
+        )
+    return lengths.pop()
+
+
+def is_worth_compiling(algorithm: Algorithm, num_envs: int, steps: int) -> bool:
+    """Whether a run of this size saves more time than compiling takes."""
+    length = unroll_length(algorithm, num_envs)
+    cores = sum(isinstance(module, Core) for module in algorithm.modules())
+    saved = length * _SAVED_ACTING
+    for phase in algorithm.phases():
+        source = phase.source
+        batches = max(length * num_envs / (source.batch_size or float("inf")), 1)
+        each = _SAVED_UPDATING + _SAVED_RECURRING * cores * min(source.window or length, length)
+        saved += source.epochs * batches * each / phase.every
+    return saved * steps / (length * num_envs) > _COMPILING

@@ -1,0 +1,187 @@
+"""Every use of torch's unstable tracing and compiling entry points.
+
+They are imported late, so that a torch in which they have moved still trains, eagerly.
+"""
+
+import functools
+import operator
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.distributions import Distribution
+from torch.overrides import TorchFunctionMode
+
+FlatFunction = Callable[..., Sequence[Tensor]]
+
+# Compiled code draws from torch's own generator, so a seed gives the same noise both ways.
+_INDUCTOR_OPTIONS = {"cpp_wrapper": True, "fallback_random": True, "size_asserts": False}
+
+
+@functools.cache
+def toolchain_problem() -> str | None:
+    """Why nothing can be compiled on this machine, if that is so."""
+    try:
+        from torch._inductor.cpp_builder import get_cpp_compiler
+
+        get_cpp_compiler()
+    except ImportError as error:
+        return f"torch {torch.__version__} lacks an entry point that compiling needs ({error})"
+    except Exception:
+        return "there is no working C++ compiler"
+    return None
+
+
+class Graph:
+    """The tensor operations of one call of `function(*inputs)`, gradients included.
+
+    Other tensors that the function reads are `captured`. They become inputs too, so the compiled
+    graph sees what is written to them later.
+    """
+
+    def __init__(self, function: FlatFunction, inputs: Sequence[Tensor]) -> None:
+        from torch._subclasses.fake_tensor import FakeTensorMode
+        from torch.fx.experimental.proxy_tensor import make_fx
+        from torch.utils._python_dispatch import _disable_current_modes
+
+        def run(*tensors: Tensor) -> list[Tensor]:
+            with _TensorsAsScalars():
+                return list(function(*tensors))
+
+        # An outer trace may be under way, of which this one must not become a part.
+        with _disable_current_modes(), _tracing_flags(), FakeTensorMode(allow_non_fake_inputs=True):
+            fakes = [_blank_like(tensor).requires_grad_(tensor.requires_grad) for tensor in inputs]
+            self._module = make_fx(run)(*fakes)
+        self.written = [position for position, fake in enumerate(fakes) if fake._version]
+        """The positions of the inputs that the function writes to."""
+        self.captured = self._lift_constants()
+        self._inputs = [*fakes, *self.captured]
+        self._used, self._outputs = self._simplify()
+        self.code = f"{self._module.code}{self._used}{self._outputs}{describe(self._inputs)}"
+        """Equal for graphs that compute the same from their inputs."""
+
+    @property
+    def is_random(self) -> bool:
+        tags = (getattr(node.target, "tags", ()) for node in self._module.graph.nodes)
+        return any(torch.Tag.nondeterministic_seeded in node_tags for node_tags in tags)
+
+    def compile(self) -> Callable[[list[Tensor]], list[Tensor]]:
+        """A fast function of `[*inputs, *captured]`, which must be contiguous."""
+        import torch._inductor
+
+        used, outputs = self._used, self._outputs
+        examples = [_blank_like(self._inputs[position]) for position in used]
+        if not self.written and all(position < len(self._inputs) for position in outputs):
+            return lambda inputs: [inputs[position] for position in outputs]
+        with torch.no_grad(), _tracing_flags():
+            compiled = torch._inductor.compile(self._module, examples, dict(_INDUCTOR_OPTIONS))
+
+        def run(inputs: list[Tensor]) -> list[Tensor]:
+            known = [*inputs, *compiled(*[inputs[position] for position in used])]
+            return [known[position] for position in outputs]
+
+        return run
+
+    def _lift_constants(self) -> list[Tensor]:
+        graph, captured, placeholders = self._module.graph, [], {}
+        first = next(node for node in graph.nodes if node.op != "placeholder")
+        with graph.inserting_before(first):
+            for node in graph.find_nodes(op="get_attr"):
+                if node.target not in placeholders:
+                    placeholders[node.target] = graph.placeholder(f"captured_{len(captured)}")
+                    captured.append(operator.attrgetter(node.target)(self._module))
+                node.replace_all_uses_with(placeholders[node.target])
+        for node in graph.find_nodes(op="get_attr"):
+            graph.erase_node(node)
+        if not all(isinstance(value, Tensor) for value in captured):
+            raise TypeError(
+                "it uses an object, such as a torch.Generator, that a graph cannot hold"
+            )
+        return captured
+
+    def _simplify(self) -> tuple[list[int], list[int]]:
+        """Drop unused inputs, and outputs that repeat, because each costs time at every call.
+
+        Returns the positions of the inputs that remain, and those of the function's results in
+        `[*inputs, *outputs that remain]`.
+        """
+        graph = self._module.graph
+        for node in reversed(graph.nodes):
+            if getattr(node.target, "namespace", None) == "profiler":
+                graph.erase_node(node)
+            elif node.target is torch.ops.aten.lift_fresh_copy.default:
+                node.target = torch.ops.aten.clone.default
+        placeholders = [node for node in graph.nodes if node.op == "placeholder"]
+        [output] = graph.find_nodes(op="output")
+        results = list(output.args[0])
+        known = list(dict.fromkeys([*placeholders, *results]))
+        output.args = (tuple(known[len(placeholders) :]),)
+        graph.set_codegen(torch.fx.graph.CodeGen())
+        graph.eliminate_dead_code()
+        used = [position for position, node in enumerate(placeholders) if node.users]
+        for node in placeholders:
+            node.meta.clear()  # or Inductor would prefer these to the examples that it is given
+            if not node.users:
+                graph.erase_node(node)
+        self._module.recompile()
+        return used, [known.index(node) for node in results]
+
+
+def describe(tensors: Sequence[Tensor]) -> list[tuple[Any, ...]]:
+    return [(tuple(tensor.shape), tensor.dtype, tensor.device) for tensor in tensors]
+
+
+def _blank_like(tensor: Tensor) -> Tensor:
+    return torch.empty(tensor.shape, dtype=tensor.dtype, device=tensor.device)
+
+
+@contextmanager
+def _tracing_flags() -> Iterator[None]:
+    """Turn off what reads a tensor's value: optimizers' step counts, distributions' checks."""
+    before = torch.compiler._is_compiling_flag, Distribution._validate_args
+    torch.compiler._is_compiling_flag, Distribution._validate_args = True, False
+    try:
+        yield
+    finally:
+        torch.compiler._is_compiling_flag, Distribution._validate_args = before
+
+
+class _TensorsAsScalars(TorchFunctionMode):
+    """Lets optimizers pass a tensor as `alpha=` or `value=`, which torch would read as a number."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = dict(kwargs or {})
+        if getattr(func, "__name__", "").rstrip("_") in ("add", "sub", "addcmul", "addcdiv"):
+            for name in ("alpha", "value"):
+                if isinstance(kwargs.get(name), Tensor):
+                    args = (args[0], args[1] * kwargs.pop(name), *args[2:])
+        return func(*args, **kwargs)
+
+
+def reads_a_value(error: Exception) -> bool:
+    """Whether a trace failed because the function needs to know what is in a tensor."""
+    return type(error).__name__ in ("DataDependentOutputException", "DynamicOutputShapeException")
+
+
+def version_of(tensor: Tensor) -> int:
+    """A number that grows with each write to the tensor."""
+    return tensor._version
+
+
+@contextmanager
+def observing_operations(observe: Callable[[Any, Any, Any], None]) -> Iterator[None]:
+    """Call `observe(operation, arguments, result)` for each operation, backward ones too."""
+    from torch.utils._python_dispatch import TorchDispatchMode
+
+    class Observer(TorchDispatchMode):
+        def __torch_dispatch__(
+            self, func: Any, types: Any, args: Any = (), kwargs: Any = None
+        ) -> Any:
+            result = func(*args, **kwargs or {})
+            observe(func, args, result)
+            return result
+
+    with Observer():
+        yield

@@ -1,0 +1,183 @@
+"""A function of nests, traced and compiled where that is safe, and eager where it is not."""
+
+import operator
+import time
+import traceback
+import warnings
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from alfcore.nest import Nest
+from alfcore.networks.weights import Weights
+from alfcore.specs.distribution_spec import flatten_params, params_packer
+from alfcore.training.tracing import backend
+from alfcore.training.tracing.loop import opaque_scans
+from alfcore.training.tracing.watch import Watch
+
+_MAX_VARIANTS = 4
+_form = operator.attrgetter("shape", "dtype")
+
+
+class CompileWarning(UserWarning):
+    """Something that was to be compiled runs eagerly. The results are right, but come slower."""
+
+
+class _FrozenValueError(Exception):
+    """A graph would not do what the function does."""
+
+
+def can_compile() -> bool:
+    """Whether this machine can compile. If not, a warning says why."""
+    if problem := backend.toolchain_problem():
+        warnings.warn(f"Running eagerly, because {problem}.", CompileWarning, stacklevel=2)
+    return not problem
+
+
+class Compiled:
+    """`function(*nests)`, as one compiled graph over its arguments and the tensors of `module`.
+
+    The first call is eager: it creates lazy state, and a fault shows with a plain traceback.
+
+    Args:
+        function: Called without gradient mode. It may turn that on, and return gradients.
+        module: Holds the parameters and buffers that the function reads and writes.
+        name: What a warning calls the function.
+        runs: The user's functions and objects that it runs, which are watched for frozen values.
+        enabled: Whether to compile. A function in `runs` that is marked `@eager` turns it off.
+    """
+
+    def __init__(
+        self,
+        function: Callable[..., Nest],
+        module: nn.Module,
+        name: str,
+        runs: Sequence[Any],
+        enabled: bool,
+    ) -> None:
+        self.name, self.seconds = name, 0.0
+        self.enabled = enabled and not any(getattr(part, "is_eager", False) for part in runs)
+        self._function, self._module, self._runs = function, module, runs
+        self._programs: dict[Any, _Program] = {}
+        self._weights: Weights | None = None
+        self._watch: Watch | None = None
+
+    @torch.no_grad()
+    def __call__(self, *arguments: Nest) -> Nest:
+        if not self.enabled:
+            return self._function(*arguments)
+        if self._weights is None:
+            result = self._function(*arguments)
+            self._weights = Weights(self._module)
+            return result
+        leaves = flatten_params(arguments)
+        tensors = [leaf for leaf in leaves if isinstance(leaf, Tensor)]
+        others = [id(leaf) for leaf in leaves if not isinstance(leaf, Tensor)]
+        tensors += self._weights.read()
+        signature = (*map(_form, tensors), *others)
+        try:
+            if self._watch and (changed := self._watch.changed()):
+                raise _FrozenValueError(
+                    f"{changed} changed during the run, and compiled code would keep the old value. "
+                    "Make it a Scheduled option or a buffer"
+                )
+            if signature not in self._programs:
+                self._programs[signature] = self._compile(self._weights, arguments)
+        except Exception as error:
+            self.enabled = False
+            warnings.warn(
+                f"{self.name} runs eagerly: {_reason(error)}.", CompileWarning, stacklevel=2
+            )
+            return self._function(*arguments)
+        return self._programs[signature](tensors)
+
+    def _compile(self, weights: Weights, arguments: Nest) -> "_Program":
+        if len(self._programs) == _MAX_VARIANTS:
+            raise _FrozenValueError("its arguments keep changing in shape, or hold Python values")
+        start, roots = time.perf_counter(), [self._module, *self._runs]
+        roots += [leaf for leaf in flatten_params(arguments) if not isinstance(leaf, Tensor)]
+        watch = Watch(roots, generators=True)
+        try:
+            # What no watch can see, such as the clock or a fresh generator, makes traces differ.
+            program, again = (_Program(self._function, weights, arguments) for _ in range(2))
+            if changed := watch.changed():
+                raise _FrozenValueError(
+                    f"it changes {changed}, which compiled code would do only once. Keep what "
+                    "changes in the state or a buffer, and draw random numbers from torch"
+                )
+        finally:
+            watch.undo()
+        if not program.equals(again):
+            raise _FrozenValueError(
+                "two traces of it differ, so it reads a Python value that changes"
+            )
+        program.compile()
+        self._watch = Watch(roots)
+        self.seconds += time.perf_counter() - start
+        return program
+
+
+class _Program:
+    """One trace, for arguments of one shape."""
+
+    def __init__(self, function: Callable[..., Nest], weights: Weights, arguments: Nest) -> None:
+        # Kept, because the signature knows values other than tensors only by their identity.
+        self._others = [leaf for leaf in flatten_params(arguments) if not isinstance(leaf, Tensor)]
+        leaves, pack = flatten_params(arguments), params_packer(arguments)
+        is_tensor = [isinstance(leaf, Tensor) for leaf in leaves]
+
+        def flat_function(*flat: Tensor) -> list[Tensor]:
+            given, others = iter(flat), iter(self._others)
+            traced = pack(next(given if wanted else others) for wanted in is_tensor)
+            before, own = flatten_params(traced), list(given)
+            with weights.replaced(own):
+                result = function(*traced)
+                for old, new in zip(own, weights.read(), strict=True):
+                    if new is not old:  # `self.buffer = ...` is a write as well
+                        old.copy_(new)
+            if list(map(id, before)) != list(map(id, flatten_params(traced))):
+                raise _FrozenValueError("it replaces a value inside one of its arguments")
+            self._pack_result, results = params_packer(result), flatten_params(result)
+            self._constants = [(i, r) for i, r in enumerate(results) if not isinstance(r, Tensor)]
+            return [leaf for leaf in results if isinstance(leaf, Tensor)]
+
+        inputs = [leaf for leaf in leaves if isinstance(leaf, Tensor)] + weights.read()
+        with opaque_scans() as self._scans:
+            self._graph = backend.Graph(flat_function, inputs)
+        leaves.clear()
+
+    def equals(self, other: "_Program") -> bool:
+        ours, theirs = self._graph, other._graph
+        same_code = ours.code == theirs.code and self._constants == other._constants
+        return same_code and all(map(torch.equal, ours.captured, theirs.captured))
+
+    def compile(self) -> None:
+        for body in self._scans:
+            body.compiled  # noqa: B018
+        self._run = self._graph.compile()
+
+    def __call__(self, tensors: list[Tensor]) -> Nest:
+        packed = [tensor.contiguous() for tensor in (*tensors, *self._graph.captured)]
+        results: list[Any] = self._run(packed)
+        for position in self._graph.written:
+            if packed[position] is not tensors[position]:
+                tensors[position].copy_(packed[position])
+        for position, constant in self._constants:
+            results.insert(position, constant)
+        return self._pack_result(iter(results))
+
+
+def _reason(error: Exception) -> str:
+    if isinstance(error, _FrozenValueError):
+        return str(error)
+    libraries = (str(Path(torch.__file__).parent), str(Path(__file__).parent))
+    frames = [
+        f for f in traceback.extract_tb(error.__traceback__) if not f.filename.startswith(libraries)
+    ]
+    where = f" at {frames[-1].filename}:{frames[-1].lineno}" if frames else ""
+    if backend.reads_a_value(error):
+        return f"it needs a tensor's value in Python{where}, as `.item()` and `if tensor` do"
+    return f"it could not be compiled{where} ({type(error).__name__}: {str(error).strip()[:300]})"

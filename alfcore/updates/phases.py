@@ -1,0 +1,47 @@
+"""How an algorithm trains, as data."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+
+from torch import Tensor, nn
+
+from alfcore.nest import Nest
+from alfcore.options import Count, check_option
+from alfcore.steps import AlgStep, Experience
+from alfcore.updates.rules import UpdateRule
+from alfcore.updates.sources import Rollout
+
+
+@dataclass(frozen=True)
+class Update:
+    """Which losses train which parameters, by which rule."""
+
+    rule: UpdateRule
+    trains: Sequence[nn.Module | Tensor]
+    """Modules and single parameters. Frozen parameters are left out."""
+    losses: Sequence[str] | None = None
+    """Names, or the dotted prefixes of nested ones. By default, all of the step's losses."""
+
+
+@dataclass(frozen=True)
+class Phase:
+    """A step that is trained on the batches of a source.
+
+    All `updates` find their direction at the same weights, from one call of `step`.
+    """
+
+    step: Callable[[Experience, Nest], AlgStep]
+    source: Rollout
+    updates: Sequence[Update]
+    preprocess: Callable[[Experience], Experience] | None = None
+    """Runs once on the collected experience, without gradient."""
+    after_update: Callable[[], None] | None = None
+    every: int = 1
+    """The phase runs in one of this many iterations, starting with the first."""
+    stop: Callable[[Mapping[str, float]], bool] | None = None
+    """Sees each batch's metrics before its update. True ends the phase for this iteration."""
+    name: str = ""
+    """Stands before the phase's metrics. Needed where there are several phases."""
+
+    def __post_init__(self) -> None:
+        check_option("every", self.every, Count)

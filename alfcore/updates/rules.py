@@ -1,0 +1,172 @@
+"""Update rules: from a loss to new parameters."""
+
+import abc
+import inspect
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, Literal, NamedTuple, TypeAlias, TypeVar
+
+import torch
+from torch import Tensor
+
+from alfcore.nest import Nest
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+OptimizerLike: TypeAlias = (
+    Literal["adam", "adamw", "rmsprop", "sgd"] | Callable[..., torch.optim.Optimizer]
+)
+"""A name, or anything called as `(parameters, lr=...)` that gives a `torch.optim` optimizer."""
+
+_OPTIMIZERS: dict[str, tuple[Callable[..., torch.optim.Optimizer], dict[str, Any]]] = {
+    "adam": (torch.optim.Adam, {"eps": 1e-5, "fused": True}),
+    "adamw": (torch.optim.AdamW, {"eps": 1e-5, "fused": True}),
+    "rmsprop": (torch.optim.RMSprop, {"eps": 1e-5}),
+    "sgd": (torch.optim.SGD, {}),
+}
+
+
+def eager(method: Function) -> Function:
+    """Mark a step, or a method of an update rule, as one that is never traced."""
+    method.is_eager = True  # type: ignore[attr-defined]
+    return method
+
+
+class Outcome(NamedTuple):
+    """A step's losses and metrics on one batch, as scalars by dotted name."""
+
+    losses: dict[str, Tensor]
+    metrics: dict[str, Tensor]
+
+
+class Objective:
+    """The loss that a rule minimises on one batch, as a function of the rule's parameters."""
+
+    def __init__(
+        self,
+        parameters: Mapping[str, Tensor],
+        loss_names: Sequence[str],
+        current: Outcome,
+        evaluate: Callable[[Sequence[Tensor]], Outcome],
+    ) -> None:
+        self.parameters = list(parameters.values())
+        self._names, self._loss_names = list(parameters), loss_names
+        self._current, self._evaluate = current, evaluate
+
+    def __call__(
+        self, parameters: Sequence[Tensor] | None = None
+    ) -> tuple[Tensor, dict[str, Tensor]]:
+        """The loss and the metrics, at `parameters` or the current ones. All are differentiable."""
+        losses, metrics = self._current if parameters is None else self._evaluate(parameters)
+        first, *others = (losses[name] for name in self._loss_names)
+        return sum(others, first), metrics
+
+    def gradient(self) -> list[Tensor]:
+        """The gradient of the loss at the current parameters."""
+        loss, _ = self()
+        gradients: Sequence[Any] = [None] * len(self.parameters)
+        if loss.requires_grad:
+            gradients = torch.autograd.grad(
+                loss, self.parameters, retain_graph=True, allow_unused=True
+            )
+        if unused := [name for name, g in zip(self._names, gradients, strict=True) if g is None]:
+            raise ValueError(
+                f"No gradient reaches {unused} from the losses {list(self._loss_names)}. "
+                "Train them with a loss, or freeze them with requires_grad_(False)."
+            )
+        return list(gradients)
+
+
+class UpdateRule(abc.ABC):
+    """Finds a direction, which only reads, and then applies it, which only writes.
+
+    In between, the learner checks that all is finite. Mark either method `@eager` to let it loop
+    or branch on values, as a line search does.
+    """
+
+    def initial_state(self, parameters: Sequence[Tensor]) -> Nest:
+        """What `apply` keeps between updates. The learner owns it."""
+        return ()
+
+    def direction(self, objective: Objective) -> list[Tensor]:
+        """One tensor for each parameter. By default, the gradient."""
+        return objective.gradient()
+
+    @abc.abstractmethod
+    def apply(self, parameters: Sequence[Tensor], direction: Sequence[Tensor], state: Nest) -> None:
+        """Change the parameters, and the tensors of the state, in place."""
+
+
+class OptimizerState(NamedTuple):
+    optimizer: torch.optim.Optimizer
+    slots: list[dict[str, Any]]
+    """The optimizer's tensors for each parameter, which its first step creates."""
+
+
+class Optimize(UpdateRule):
+    """Clips the gradient's norm, and steps a `torch.optim` optimizer.
+
+    A learning rate that is a tensor, such as a scheduled option, is read anew at each step.
+    """
+
+    def __init__(
+        self,
+        learning_rate: float | Tensor,
+        optimizer: OptimizerLike = "adam",
+        max_grad_norm: float | None = None,
+    ) -> None:
+        if isinstance(optimizer, str) and optimizer not in _OPTIMIZERS:
+            raise ValueError(f"optimizer must be one of {list(_OPTIMIZERS)}, not {optimizer!r}.")
+        self.learning_rate, self.max_grad_norm = learning_rate, max_grad_norm
+        self._make, self._settings = (
+            _OPTIMIZERS[optimizer] if isinstance(optimizer, str) else (optimizer, {})
+        )
+
+    def initial_state(self, parameters: Sequence[Tensor]) -> OptimizerState:
+        optimizer = self._make(parameters, lr=float(self.learning_rate), **self._settings)
+        closure = inspect.signature(optimizer.step).parameters.get("closure")
+        if len(optimizer.param_groups) != 1 or (closure and closure.default is closure.empty):
+            raise ValueError(
+                f"optimizer must have one parameter group and step without a closure, unlike this "
+                f"{type(optimizer).__name__}. Use an Update for each group, or your own UpdateRule."
+            )
+        return OptimizerState(optimizer, [{} for _ in parameters])
+
+    def apply(
+        self, parameters: Sequence[Tensor], direction: Sequence[Tensor], state: OptimizerState
+    ) -> None:
+        if self.max_grad_norm is not None:
+            scale = (self.max_grad_norm / (total_norm(direction) + 1e-6)).clamp_max(1)
+            direction = [gradient * scale for gradient in direction]
+        optimizer, [group] = state.optimizer, state.optimizer.param_groups
+        lent: dict[str, Any] = {"params": list(parameters), "lr": self.learning_rate}
+        if torch.compiler.is_compiling():  # the compiler does its own fusing
+            lent |= {name: False for name in ("fused", "foreach") if name in group}
+        else:
+            lent["lr"] = float(self.learning_rate)
+        kept, own_state = {name: group[name] for name in lent}, optimizer.state
+        try:
+            group.update(lent)
+            optimizer.state = own_state.copy()
+            for parameter, gradient, slots in zip(parameters, direction, state.slots, strict=True):
+                # Some optimizers create their state when they are built, not at the first step.
+                slots.update(own_state.pop(parameter, {}))
+                parameter.grad, optimizer.state[parameter] = (
+                    _laid_out_like(parameter, gradient),
+                    slots,
+                )
+            optimizer.step()
+        finally:
+            group.update(kept)
+            optimizer.state = own_state
+            for parameter in parameters:
+                parameter.grad = None
+
+
+def total_norm(tensors: Sequence[Tensor]) -> Tensor:
+    """The Euclidean norm of all entries together."""
+    return torch.cat([tensor.reshape(-1) for tensor in tensors]).square().sum().sqrt()
+
+
+def _laid_out_like(parameter: Tensor, gradient: Tensor) -> Tensor:
+    """Fused optimizers walk raw memory, so a gradient needs the strides of its parameter."""
+    same = gradient.stride() == parameter.stride()
+    return gradient if same else torch.empty_like(parameter).copy_(gradient)

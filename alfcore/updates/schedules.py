@@ -1,0 +1,111 @@
+"""Options that change over a run. Steps read them as tensors, so that no trace freezes them."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, Self, TypeAlias, overload
+
+import torch
+from torch import Tensor, nn
+
+from alfcore.options import NonNegative, Option, check_option
+
+Schedule: TypeAlias = Callable[[float], float]
+"""A value as a function of the share of the run that is done, from 0 to 1."""
+
+
+@dataclass(frozen=True)
+class _Ramp:
+    start: float
+    end: float = 0.0
+    until: float = 1.0
+    """The share of the run after which the value stays at `end`."""
+
+    def __post_init__(self) -> None:
+        if not 0 < self.until <= 1:
+            raise ValueError(f"until is a share of the run, above 0 and up to 1, not {self.until}.")
+
+    def _share(self, progress: float) -> float:
+        return min(progress / self.until, 1.0)
+
+
+class LinearSchedule(_Ramp):
+    """A straight line from `start` to `end`."""
+
+    def __call__(self, progress: float) -> float:
+        share = self._share(progress)
+        return (1 - share) * self.start + share * self.end
+
+
+class CosineSchedule(_Ramp):
+    """Half a cosine wave from `start` to `end`."""
+
+    def __call__(self, progress: float) -> float:
+        share = (1 - math.cos(math.pi * self._share(progress))) / 2
+        return (1 - share) * self.start + share * self.end
+
+
+class ExponentialSchedule(_Ramp):
+    """From `start` to `end` by the same factor in each stretch of the run."""
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if min(self.start, self.end) <= 0:
+            raise ValueError(
+                f"An exponential schedule needs start and end above 0, but got {self}."
+            )
+
+    def __call__(self, progress: float) -> float:
+        return self.start * math.pow(self.end / self.start, self._share(progress))
+
+
+class Dial(nn.Module):
+    """The current value of a scheduled option, in a buffer."""
+
+    value: Tensor
+
+    def __init__(self, name: str, accepts: Any) -> None:
+        super().__init__()
+        self.name, self.accepts, self.progress = name, accepts, 0.0
+        self.setting: float | Schedule = 0.0
+        self.register_buffer("value", torch.zeros(()))
+
+    def turn(self, progress: float) -> None:
+        value = self.setting(progress) if callable(self.setting) else self.setting
+        self.value.fill_(check_option(self.name, value, self.accepts))
+        self.progress = progress
+
+
+class Scheduled:
+    """Declares an option that takes a number or a schedule, and is read as a tensor.
+
+    Write `clip: Scheduled = Scheduled(0.2)` in the class. It may be assigned during a run.
+    """
+
+    def __init__(self, default: float | Schedule, accepts: Any = NonNegative) -> None:
+        self.accepts = accepts
+        self.option = Option(accepts | Callable[[float], float], default)
+
+    def __set_name__(self, owner: type, name: str) -> None:
+        self._name, self._dial = name, f"{name}_dial"
+
+    @overload
+    def __get__(self, module: None, owner: type) -> Self: ...
+    @overload
+    def __get__(self, module: nn.Module, owner: type) -> Tensor: ...
+    def __get__(self, module: nn.Module | None, owner: type) -> Any:
+        return self if module is None else getattr(module, self._dial).value
+
+    def __set__(self, module: nn.Module, setting: "float | Schedule | Scheduled") -> None:
+        if not hasattr(module, self._dial):
+            module.add_module(self._dial, Dial(self._name, self.accepts))
+        dial = getattr(module, self._dial)
+        dial.setting = check_option(self._name, setting, self.option.annotation)
+        dial.turn(dial.progress)
+
+
+def set_progress(module: nn.Module, progress: float) -> None:
+    """Move every scheduled option of `module` and its parts to `progress`, from 0 to 1."""
+    for part in module.modules():
+        if isinstance(part, Dial):
+            part.turn(progress)

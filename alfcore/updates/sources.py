@@ -1,0 +1,85 @@
+"""Where a phase gets its batches."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from alfcore.options import Count, resolve_options
+from alfcore.specs.distribution_spec import map_params
+from alfcore.steps import Experience, valid_mask
+
+_USUAL_LENGTH = 128
+_USUAL_STEPS = 1024
+
+
+class Windows(NamedTuple):
+    """N windows of W rows each in a `[T, B]` experience."""
+
+    rows: Tensor
+    """`[W, N]`."""
+    columns: Tensor
+    """`[N]`."""
+    valid: Tensor
+    """`[W, N]`."""
+
+    def cut(self, experience: Experience) -> Experience:
+        """The windows as one `[W, N]` experience."""
+        batch: Experience = map_params(lambda leaf: leaf[self.rows, self.columns], experience)
+        return batch._replace(valid=self.valid)
+
+
+@dataclass(frozen=True)
+class Rollout:
+    """The experience just collected: whole, or in shuffled minibatches of windows."""
+
+    length: Count | None = None
+    """Steps of each environment in an iteration. By default 128, or 1,024 over all if more."""
+    epochs: Count = 1
+    batch_size: Count | None = None
+    """The most transitions in a minibatch. By default an epoch is one batch."""
+    window: Count | None = None
+    """Successive transitions that stay together, starting from their stored state. Default: all."""
+    bootstrap: bool = True
+    """Give each window one more row, which holds the result of its last transition."""
+
+    def __post_init__(self) -> None:
+        vars(self).update(resolve_options(Rollout, vars(self)))
+
+    def length_for(self, num_envs: int) -> int:
+        return self.length or max(_USUAL_LENGTH, _USUAL_STEPS // num_envs)
+
+    def batches(self, experience: Experience) -> Iterator[Windows]:
+        """Each epoch, every valid transition once, in batches of one shape and even size."""
+        length, width = len(experience.valid) - 1, experience.valid.shape[1]
+        window = min(self.window or length, self.batch_size or length, length)
+        windows = self._all_windows(experience, window)
+        useful = windows.valid.any(0).nonzero()[:, 0]
+        slots = -(-length // window) * width
+        slots = min(self.batch_size // window, slots) if self.batch_size else slots
+        count = -(-len(useful) // slots)
+        # Dealt like cards, so that sizes differ by one at most. Spare slots repeat windows.
+        order = torch.arange(slots * count, device=useful.device).reshape(slots, count).T
+        for _ in range(self.epochs if count else 0):
+            shuffled = useful[torch.randperm(len(useful), device=useful.device)]
+            for chosen, is_real in zip(
+                shuffled[order % len(useful)], order < len(useful), strict=True
+            ):
+                yield Windows(
+                    windows.rows[:, chosen],
+                    windows.columns[chosen],
+                    windows.valid[:, chosen] & is_real,
+                )
+
+    def _all_windows(self, experience: Experience, window: int) -> Windows:
+        (height, width), device = experience.valid.shape, experience.valid.device
+        wanted = torch.arange(0, height - 1, window, device=device).repeat_interleave(width)
+        # A short last window starts earlier, and skips the rows that the one before has.
+        starts = wanted.clamp_max(height - 1 - window)
+        rows = starts + torch.arange(window + 1, device=device)[:, None]
+        columns = torch.arange(len(starts), device=device) % width
+        valid = valid_mask(experience.time_step.step_type[rows, columns], skip=wanted - starts)
+        valid &= experience.valid[rows, columns]
+        return Windows(rows[: window + self.bootstrap], columns, valid[: window + self.bootstrap])
