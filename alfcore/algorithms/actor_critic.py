@@ -44,7 +44,7 @@ class Estimates(NamedTuple):
 
     policy: Nest
     """A nest of distributions."""
-    value: Tensor
+    value: Any = ()
     features: Any = ()
     """The actor's, for auxiliary losses. They are not stored."""
 
@@ -128,7 +128,10 @@ class ActorCritic(Algorithm):
         return Estimates(policy, self.value_head(judged), features), state
 
     def rollout_step(self, time_step: TimeStep, state: State) -> AlgStep:
-        (policy, value, _), state = self.estimate(time_step, state)
+        if self.memory or self.share_features:
+            (policy, value, _), state = self.estimate(time_step, state)
+        else:  # a critic without state can wait, and judge the whole rollout in one pass
+            policy, value = self.actor(self._percept(time_step))[0], ()
         if self.reward_normalizer:
             total = self.reward_normalizer.accumulate(self._scalar(time_step), state.running_return)
             state = state._replace(running_return=total)
@@ -142,6 +145,8 @@ class ActorCritic(Algorithm):
 
     def preprocess_experience(self, experience: Experience) -> Experience:
         steps, (policy, value, _) = self._scalar(experience.time_step), experience.rollout_info
+        if self.critic and not self.memory:
+            value = self.value_head(self.critic(self._percept(steps))[0])
         reward = self.reward_normalizer(steps.reward) if self.reward_normalizer else steps.reward
         advantage = ops.generalized_advantage(
             reward, value, steps.step_type, steps.discount, self.gamma, self.gae_lambda

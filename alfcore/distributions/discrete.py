@@ -41,6 +41,7 @@ class Categorical(Family, parameters=["logits"], settings=["spec"]):
             mask = mask.bool() if exists is None else mask.bool() & exists
             logits = torch.where(mask | ~mask.any(-1, keepdim=True), logits, _FORBIDDEN)
         self.logits, self.spec = logits, spec
+        self._is_offset = spec is not None and (spec.minimum.ndim > 0 or bool(spec.minimum))
         super().__init__(logits.shape[:-1], 0 if spec is None else spec.ndim)
 
     @property
@@ -60,14 +61,16 @@ class Categorical(Family, parameters=["logits"], settings=["spec"]):
     def sample(self, sample_shape: Shape = ()) -> Tensor:
         # The Gumbel-max trick, which compiles to far less than torch.multinomial does.
         uniform = torch.rand((*sample_shape, *self.logits.shape), device=self.logits.device)
-        noise = uniform.clamp_min(1e-30).log().neg().log()
+        noise = uniform.clamp_min_(1e-30).log_().neg_().log_()
         return self._to_value((self.logits - noise).argmax(-1))
 
     def log_prob(self, value: Tensor) -> Tensor:
         index = value.long()
-        if self.spec is not None and self.spec.minimum.any():
+        if self.spec and self._is_offset:
             index = index - as_operand(self.spec.minimum, index)
-        log_probs = self.log_probs.expand(*index.shape, -1)
+        log_probs = self.log_probs
+        if index.ndim >= log_probs.ndim:  # several draws
+            log_probs = log_probs.expand(*index.shape, -1)
         return self._sum_event(log_probs.gather(-1, index.unsqueeze(-1)).squeeze(-1))
 
     def entropy(self) -> Tensor:
@@ -77,7 +80,7 @@ class Categorical(Family, parameters=["logits"], settings=["spec"]):
     def _to_value(self, index: Tensor) -> Tensor:
         if self.spec is None:
             return index
-        if self.spec.minimum.any():
+        if self._is_offset:
             index = index + as_operand(self.spec.minimum, index)
         return index.to(self.spec.dtype)
 

@@ -46,25 +46,27 @@ class EnvList:
         self, envs: Sequence[gymnasium.Env[Any, Any]], exchange: Exchange, first_row: int = 0
     ) -> None:
         self.envs, self.exchange = envs, exchange
-        self.active_row = self._first_row = first_row
+        self.active_row, self._rows = first_row, range(first_row, first_row + len(envs))
 
     def reset(self, seed: int | None) -> None:
-        for row, env in enumerate(self.envs, self._first_row):
+        for row, env in zip(self._rows, self.envs, strict=True):
             self._reset_row(row, env, None if seed is None else seed + row)
 
     def step(self) -> None:
         exchange = self.exchange
         step_types, auto_reset = exchange.step_type.tolist(), exchange.options.auto_reset
-        for row, env in enumerate(self.envs, self._first_row):
+        actions = exchange.read_actions(slice(self._rows.start, self._rows.stop))
+        for row, env, action in zip(self._rows, self.envs, actions, strict=True):
             if step_types[row] == StepType.LAST and auto_reset:
                 self._reset_row(row, env, None)
                 continue
             self.active_row = row
             try:
-                result: Any = env.step(exchange.read_action(row))
+                result: Any = env.step(action)
             except Exception as error:
-                raise self._explained(error, "step") from error.__cause__
-            if not isinstance(result, tuple | list) or len(result) != 5:
+                self._explain(error, "step")
+                raise
+            if not isinstance(result, (tuple, list)) or len(result) != 5:
                 raise TypeError(_wrong_result(row, "step", result, 5))
             exchange.write_step(row, *result)
 
@@ -80,17 +82,17 @@ class EnvList:
         try:
             result: Any = env.reset(seed=seed)
         except Exception as error:
-            raise self._explained(error, "reset") from error.__cause__
+            self._explain(error, "reset")
+            raise
         if not isinstance(result, tuple | list) or len(result) != 2:
             raise TypeError(_wrong_result(row, "reset", result, 2))
         self.exchange.write_reset(row, *result)
 
-    def _explained(self, error: Exception, method: str) -> Exception:
+    def _explain(self, error: Exception, method: str) -> None:
         error.add_note(f"Raised by {method} of environment {self.active_row}.")
         # The old API often trips a wrapper, or the call itself, before a result gets here.
         if "(expected 5, got 4)" in str(error) or "keyword argument 'seed'" in str(error):
             error.args = (f"{error}. {_OLD_API}",)
-        return error
 
 
 def _wrong_result(row: int, method: str, result: Any, expected: int) -> str:

@@ -107,13 +107,22 @@ class Exchange:
             allocate,
         )
         self.step_type, self.reward, self.discount, self.episode_step, self.success = scalars
-        # Discrete takes a scalar. Arrays are copied, as an environment may keep or change them.
-        self._is_scalar = [isinstance(space, spaces.Discrete) for space in self.action_spaces]
+        # A memoryview sets one number in a fraction of the time that numpy takes.
+        self._numbers: list[Any] = [array.data for array in scalars]
+        self._needs_array = [
+            not space.shape and not isinstance(space, spaces.Discrete)
+            for space in self.action_spaces
+        ]
 
-    def read_action(self, row: int) -> Nest:
-        """The action for one environment, in its space's dtypes."""
-        leaves = zip(self.action, self._is_scalar, strict=True)
-        return self.pack_action(a[row] if scalar else np.array(a[row]) for a, scalar in leaves)
+    def read_actions(self, rows: slice) -> list[Nest]:
+        """An action for each of `rows`, in its space's dtypes. Each is a copy, free to keep."""
+        columns = [
+            list(map(np.array, array[rows]) if needs_array else array[rows].copy())
+            for array, needs_array in zip(self.action, self._needs_array, strict=True)
+        ]
+        if self.pack_action is next:  # the action is one bare leaf
+            return columns[0]
+        return [self.pack_action(iter(leaves)) for leaves in zip(*columns, strict=True)]
 
     def write_reset(self, row: int, observation: Nest, info: Any) -> None:
         self.step_type[row], self.reward[row], self.discount[row] = StepType.FIRST, 0, 1
@@ -129,13 +138,14 @@ class Exchange:
         self, row: int, observation: Nest, reward: Any, terminated: Any, truncated: Any, info: Any
     ) -> None:
         ended = bool(terminated or truncated)
-        self.step_type[row] = StepType.LAST if ended else StepType.MID
-        self.discount[row] = 0 if terminated else self.options.discount
-        self.episode_step[row] += 1
+        step_types, rewards, discounts, episode_steps, _ = self._numbers
+        step_types[row] = StepType.LAST if ended else StepType.MID
+        discounts[row] = 0.0 if terminated else self.options.discount
+        episode_steps[row] += 1
         try:
             self.reader.write(self.observation, row, observation, info, ended)
-            if type(reward) is float and self.reward.ndim == 1:
-                self.reward[row] = reward
+            if isinstance(reward, (float, int)) and rewards.ndim == 1:
+                rewards[row] = reward
             else:
                 self._write_reward(row, reward)
             if ended or self.info:

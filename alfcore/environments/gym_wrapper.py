@@ -81,7 +81,9 @@ class DrivenEnvironment(AlfEnvironment):
 
     def _as_batch(self, leaf: Leaf, action: Nest) -> NDArray[Any]:
         value = leaf.find(action)
-        batch = np.array(value.numpy(force=True) if isinstance(value, torch.Tensor) else value)
+        if isinstance(value, torch.Tensor):
+            value = value.numpy(force=value.requires_grad or not value.is_cpu)
+        batch = np.array(value)
         if batch.shape != (expected := (self.batch_size, *leaf.spec.shape)):
             raise ValueError(f"{leaf.name} has shape {batch.shape}, but expected {expected}.")
         if batch.dtype.kind not in ("biuf" if leaf.spec.is_continuous else "biu"):
@@ -91,8 +93,7 @@ class DrivenEnvironment(AlfEnvironment):
     def _read(self, prev_action: list[NDArray[Any]]) -> TimeStep:
         exchange = self._exchange
         observation = self._pack_observation(map(_copy, exchange.observation))
-        live = exchange.step_type != StepType.LAST
-        self._refuse(exchange.reader.faults(exchange.observation, observation, live))
+        self._refuse(exchange.reader.faults(exchange.observation, observation, exchange.step_type))
         self._refuse(exchange.reward_leaf.faults(exchange.reward))
         return TimeStep(
             _copy(exchange.step_type),

@@ -14,6 +14,7 @@ from alfcore.nest.structure import children, is_namedtuple, join_path
 from alfcore.specs import ActionMasks, BoundedTensorSpec, TensorSpec
 from alfcore.specs.masks import ACTION_MASK, choices_per_element
 from alfcore.specs.tensor_spec import numpy_dtype
+from alfcore.steps import StepType
 
 
 class Leaf(NamedTuple):
@@ -52,7 +53,7 @@ class Leaf(NamedTuple):
             good = (batch >= self.spec.minimum) & (batch <= self.spec.maximum)
         else:
             return {}
-        if good.all():
+        if np.count_nonzero(good) == good.size:  # several times faster than all()
             return {}
         wanted = "finite" if self.spec.is_continuous else f"inside {self.spec}"
         return {
@@ -131,7 +132,9 @@ class ObservationReader:
         for leaf, array in zip(self.leaves, arrays, strict=True):
             leaf.write(array, row, leaf.find(observation) if leaf.keys else observation)
 
-    def faults(self, arrays: list[NDArray[Any]], observation: Nest, live: Any) -> dict[int, str]:
+    def faults(
+        self, arrays: list[NDArray[Any]], observation: Nest, step_type: Any
+    ) -> dict[int, str]:
         """What is wrong with which rows of a batch, given both as arrays and as tensors."""
         faults: dict[int, str] = {}
         for leaf, array in zip(self.leaves, arrays, strict=True):
@@ -139,7 +142,9 @@ class ObservationReader:
         if self._has_mask:
             for action, mask in zip(self._actions, self.legal(observation), strict=True):
                 if mask is not None and not (has_choice := mask.any(-1)).all():
-                    stuck = ~has_choice.reshape(len(mask), -1).all(-1) & live
+                    stuck = ~has_choice.reshape(len(mask), -1).all(-1) & (
+                        step_type != StepType.LAST
+                    )
                     message = f"observation.action_mask allows no value of {action.name}."
                     faults |= dict.fromkeys(np.flatnonzero(stuck).tolist(), message)
         return faults

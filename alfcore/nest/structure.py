@@ -65,6 +65,8 @@ def assert_same_structure(first: Nest, second: Nest) -> None:
 
 def map_structure(func: Callable[..., Any], *nests: Nest) -> Nest:
     """`func(*leaves)` for each position of nests that have the same structure."""
+    if len(nests) == 1 and not tree.is_nested(nests[0]):
+        return func(nests[0])
     for other in nests[1:]:
         assert_same_structure(nests[0], other)
     return fast_map_structure(func, *nests)

@@ -13,7 +13,7 @@ from alfcore.networks.encoders import default_encoder, flatten_leaf, is_bytes
 from alfcore.networks.layers import Activation, mlp
 from alfcore.networks.network import Network, NetworkLike, as_network
 from alfcore.networks.recurrent import Memory, make_core
-from alfcore.specs import TensorSpec, zeros_from_spec
+from alfcore.specs import TensorSpec
 from alfcore.specs.masks import ACTION_MASK
 from alfcore.specs.values import outer_shape, require_tensor_specs
 
@@ -33,11 +33,11 @@ def observation_of(inputs: Nest) -> Nest:
 
 
 class _Route(NamedTuple):
-    """Which leaves an encoder reads, and which of them are bytes."""
+    """Which leaves an encoder reads, and the rank of what it gives."""
 
     spec: Nest
     positions: list[int]
-    are_bytes: list[bool]
+    output_ndim: int
 
 
 class LeafEncoders(Network):
@@ -61,6 +61,8 @@ class LeafEncoders(Network):
         self.encoders, self.combiner = nn.ModuleList(), combiner or NestConcat()
         self._routes: list[_Route] = []
         paths = [path for path, _ in nest.flatten_with_path(input_spec)]
+        self._bytes = [i for i, spec in enumerate(nest.flatten(input_spec)) if is_bytes(spec)]
+        sizes = []
         for root in _roots(input_spec, list(encoders), ignore):
             spec = nest.get_field(input_spec, root)
             seen = nest.map_structure(lambda s: TensorSpec(s.shape) if is_bytes(s) else s, spec)
@@ -69,31 +71,36 @@ class LeafEncoders(Network):
             )
             if not isinstance(encoder.output_spec, TensorSpec) or nest.flatten(encoder.state_spec):
                 raise ValueError(
-                    f"The encoder of {root or 'the input'!r} must give one tensor and keep no state. "
-                    "Use memory= for recurrence."
+                    f"The encoder of {root or 'the input'!r} must give one tensor and keep no "
+                    "state. Use memory= for recurrence."
                 )
             positions = [i for i, path in enumerate(paths) if is_under(path, root)]
-            self._routes.append(_Route(spec, positions, list(map(is_bytes, nest.flatten(spec)))))
+            self._routes.append(_Route(spec, positions, encoder.output_spec.ndim))
             self.encoders.append(encoder)
-        outputs = zeros_from_spec([TensorSpec(e.output_spec.numel) for e in self.encoders], 1)  # type: ignore[union-attr]
-        self.output_spec = TensorSpec.from_tensor(self.combiner(outputs), 1)
+            sizes.append(encoder.output_spec.numel)
+        self.output_spec = TensorSpec.from_tensor(
+            self.combiner([torch.zeros(2, n) for n in sizes]), 1
+        )
 
     def forward(
         self, inputs: Nest, state: Nest = (), first: Tensor | None = None
     ) -> tuple[Any, Nest]:
-        outer_shape(inputs, self.input_spec, "input")
-        leaves, features = nest.flatten(inputs), []
-        encoder: Any
-        for (spec, positions, are_bytes), encoder in zip(self._routes, self.encoders, strict=True):
-            part = [
-                leaves[i] / 255 if scale else leaves[i]
-                for i, scale in zip(positions, are_bytes, strict=True)
-            ]
-            output, _ = encoder(
-                nest.pack_sequence_as(spec, part) if nest.is_nested(spec) else part[0]
-            )
-            features.append(flatten_leaf(output, encoder.output_spec.ndim).float())
+        leaves, features = self._checked_leaves(inputs), []
+        for position in self._bytes:
+            leaves[position] = leaves[position] / 255
+        for (spec, positions, ndim), encoder in zip(self._routes, self.encoders, strict=True):
+            part = leaves[positions[0]]
+            if not isinstance(spec, TensorSpec):
+                part = nest.pack_sequence_as(spec, [leaves[i] for i in positions])
+            features.append(flatten_leaf(encoder(part)[0], ndim).float())
         return self.combiner(features), ()
+
+    def _checked_leaves(self, inputs: Nest) -> list[Tensor]:
+        is_plain = isinstance(inputs, Tensor) and isinstance(self.input_spec, TensorSpec)
+        if is_plain and inputs.shape[inputs.ndim - self.input_spec.ndim :] == self.input_spec.shape:
+            return [inputs]
+        outer_shape(inputs, self.input_spec, "input")
+        return nest.flatten(inputs)
 
 
 def _roots(spec: Nest, custom: list[str], ignore: Sequence[str]) -> list[str]:
@@ -164,7 +171,11 @@ class EncodingNetwork(Network):
     def forward(
         self, inputs: Nest, state: Nest = (), first: Tensor | None = None
     ) -> tuple[Any, Nest]:
-        features = self.layers(self.leaves(observation_of(inputs))[0])
+        features = self.leaves(observation_of(inputs))[0]
+        if features.ndim > 2:  # once here, and not in each layer
+            features = self.layers(features.flatten(0, -2)).unflatten(0, features.shape[:-1])
+        else:
+            features = self.layers(features)
         if self.core is None:
             return features, ()
         if self.prev_action is not None:

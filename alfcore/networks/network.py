@@ -90,9 +90,11 @@ def device_of(module: nn.Module) -> torch.device:
 @contextmanager
 def mode(module: nn.Module, *, training: bool) -> Iterator[None]:
     """Put a module in train or eval mode inside the block."""
-    before = module.training
+    if module.training == training:
+        yield
+        return
     module.train(training)
     try:
         yield
     finally:
-        module.train(before)
+        module.train(not training)

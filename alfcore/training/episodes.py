@@ -20,7 +20,10 @@ class Episode(NamedTuple):
 
 
 class EpisodeTracker:
-    """Follows the steps of an environment, and hands over each episode as it ends."""
+    """Follows an environment from its reset, and hands over the episodes that end.
+
+    `observe` sees each step as it comes, and is cheap. `update` then adds up many steps at once.
+    """
 
     def __init__(self, env: AlfEnvironment) -> None:
         self._env = env
@@ -28,37 +31,56 @@ class EpisodeTracker:
         specs = nest.flatten((env.reward_spec(), env.env_info_spec()))
         self._sums = [np.zeros((env.batch_size, *spec.shape)) for spec in specs]
         self._latest = [np.zeros_like(total) for total in self._sums]
-        self.lengths = [0] * env.batch_size
+        self._successes: list[bool | None] = []
+        self.lengths = np.zeros(env.batch_size, np.int64)
+        """Of the episodes under way."""
 
-    def update(self, time_step: TimeStep) -> list[Episode]:
-        """Take in the step that the environment just returned."""
-        leaves = [time_step.reward, *nest.flatten(time_step.env_info)]
-        self._latest = [leaf.numpy(force=True) for leaf in leaves]
-        for total, values in zip(self._sums, self._latest, strict=True):
-            total += values
-        ended = []
-        for row, step_type in enumerate(time_step.step_type.tolist()):
-            if step_type == StepType.FIRST:
-                self.lengths[row] = 0
-                for total in self._sums:
-                    total[row] = 0
-            else:
-                self.lengths[row] += 1
-            if step_type == StepType.LAST:
-                ended.append(self.episode(row, self._env.is_success(row)))
+    def observe(self, time_step: TimeStep) -> None:
+        """Note what the environment can tell only right after returning a step."""
+        step_types = time_step.step_type.tolist()
+        if StepType.LAST in step_types:
+            ended = (row for row, step_type in enumerate(step_types) if step_type == StepType.LAST)
+            self._successes += map(self._env.is_success, ended)
+
+    def update(self, steps: TimeStep) -> list[Episode]:
+        """Take in the steps observed since the last update, `[T, B]`."""
+        step_type, *columns = nest.flatten(
+            nest.tensor_to_array((steps.step_type, steps.reward, steps.env_info))
+        )
+        counts = step_type != StepType.FIRST
+        starts, ended = np.zeros_like(self.lengths), []
+        endings = np.argwhere(step_type == StepType.LAST).tolist()
+        for (time, row), is_success in zip(endings, self._successes, strict=True):
+            span = slice(starts[row], time + 1), row
+            self.lengths[row] += np.count_nonzero(counts[span])
+            for total, latest, column in zip(self._sums, self._latest, columns, strict=True):
+                total[row] += column[span].sum(0, np.float64)
+                latest[row] = column[time, row]
+            ended.append(self.end(row, is_success))
+            starts[row] = time + 1
+        rest = np.arange(len(step_type))[:, None] >= starts
+        self.lengths += (counts & rest).sum(0)
+        for total, latest, column in zip(self._sums, self._latest, columns, strict=True):
+            total += column.sum(
+                0, np.float64, where=np.expand_dims(rest, tuple(range(2, column.ndim)))
+            )
+            latest[...] = column[-1]
+        self._successes = []
         return ended
 
-    def episode(self, row: int, is_success: bool | None = None) -> Episode:
-        """The episode of one row, as far as it has got."""
+    def end(self, row: int, is_success: bool | None = None) -> Episode:
+        """Close the episode of one row, as far as it has got."""
         reward = self._sums[0][row]
         details = _entries("return", reward) if reward.ndim else {}
         for path, total, last in zip(self._paths, self._sums[1:], self._latest[1:], strict=True):
-            details |= _entries(f"info/{path}/sum", total[row]) | _entries(
-                f"info/{path}/last", last[row]
-            )
+            details |= _entries(f"info/{path}/sum", total[row])
+            details |= _entries(f"info/{path}/last", last[row])
         if is_success is not None:
             details["success"] = float(is_success)
-        return Episode(row, float(reward.sum()), self.lengths[row], details)
+        episode = Episode(row, float(reward.sum()), int(self.lengths[row]), details)
+        for total in (self.lengths, *self._sums):
+            total[row] = 0
+        return episode
 
 
 def _entries(name: str, values: Any) -> dict[str, float]:

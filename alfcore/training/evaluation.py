@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 import torch
 
+from alfcore import nest
 from alfcore.algorithms import Algorithm
 from alfcore.environments import AlfEnvironment
 from alfcore.networks.network import mode
@@ -94,13 +95,17 @@ def evaluate(
             while playing:
                 action, state, _ = act(time_step.to(device), state)
                 time_step = env.step(action)
-                ended = {e.row: e for e in tracker.update(time_step) if e.row in playing}
+                tracker.observe(time_step)
+                episodes_ended = tracker.update(nest.index(time_step, None))
+                ended = {
+                    episode.row: episode for episode in episodes_ended if episode.row in playing
+                }
                 cut = {
                     row
                     for row in playing - ended.keys()
                     if tracker.lengths[row] >= max_episode_steps
                 }
-                for episode in (*ended.values(), *map(tracker.episode, sorted(cut))):
+                for episode in (*ended.values(), *map(tracker.end, sorted(cut))):
                     finished.append(episode)
                     quotas[episode.row] -= 1
                 playing = {row for row in playing - cut if quotas[row]}

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Sequence
 from functools import partial
+from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -55,14 +56,20 @@ class Learner:
     def learn(self, experience: Experience) -> dict[str, float]:
         """One iteration on new experience. Returns the mean losses and metrics of its updates."""
         metrics = {}
-        for runner in self.runners:
-            if self.iterations % runner.phase.every == 0:
-                prefix = f"{runner.phase.name}/" if runner.phase.name else ""
-                metrics |= {prefix + name: value for name, value in runner.run(experience).items()}
-        with torch.no_grad():
+        with mode(self.algorithm, training=False), torch.no_grad():
+            for runner in self.runners:
+                if self.iterations % runner.phase.every == 0:
+                    prefix = f"{runner.phase.name}/" if runner.phase.name else ""
+                    results = runner.run(experience)
+                    metrics |= {prefix + name: value for name, value in results.items()}
             self.algorithm.after_iteration(experience)
         self.iterations += 1
         return metrics
+
+
+class _Scalars(NamedTuple):
+    names: tuple[str, ...]
+    values: Tensor
 
 
 class PhaseRunner:
@@ -94,29 +101,33 @@ class PhaseRunner:
     def run(self, experience: Experience) -> dict[str, float]:
         phase, records = self.phase, []
         if phase.preprocess:
-            with torch.no_grad():
-                experience = phase.preprocess(experience)
+            experience = phase.preprocess(experience)
         if not self.updates:
             _require_experience(experience)
         with mode(self._algorithm, training=True):
             for windows in phase.source.batches(experience):
+                if not (records and self.find.enabled and self.apply.enabled):
+                    self.find.refresh()
                 noise = RandomState(device_of(self._algorithm)) if self._debug else None
                 directions, scalars = self.find(experience, windows)
-                records.append(record := _to_floats(scalars))
+                record = dict(zip(scalars.names, scalars.values.tolist(), strict=True))
                 if problem := self._non_finite(record):
                     raise FloatingPointError(
                         f"{problem} {self._explain(experience, windows, noise)}"
                     )
                 if phase.stop and phase.stop(record):
-                    break
+                    return means([*records, record])
+                if not (records and self.find.enabled):
+                    self.apply.refresh()
                 self.apply(directions, self.states)
+                records.append(record)
                 self.updates += 1
         return means(records)
 
-    def _find(self, experience: Experience, windows: Windows) -> tuple[Nest, dict[str, Tensor]]:
+    def _find(self, experience: Experience, windows: Windows) -> tuple[Nest, _Scalars]:
         batch = windows.cut(experience)
         stored = map_params(lambda leaf: leaf[0], batch.state)
-        state = self._algorithm.initial_train_state(stored, len(windows.columns))
+        state = self._algorithm.initial_train_state(stored, windows.valid.shape[1])
 
         def evaluate() -> Outcome:
             return losses.reduce(self.phase.step(batch, state), batch)
@@ -145,7 +156,7 @@ class PhaseRunner:
                     own = {name: outcome.losses[name] for name in its_losses}
                     scalars |= debugging.gradient_norms(own, objective.parameters)
         scalars["gradient_norm"] = total_norm([part for group in directions for part in group])
-        return directions, {name: value.detach() for name, value in scalars.items()}
+        return directions, _Scalars(tuple(scalars), torch.stack(list(scalars.values())))
 
     def _apply(self, directions: list[list[Tensor]], states: list[Nest]) -> tuple[()]:
         for rule, weights, direction, state in zip(
@@ -172,10 +183,6 @@ class PhaseRunner:
         noise.restore()
         inputs = {"experience": windows.cut(experience), "weights": self._algorithm.state_dict()}
         return debugging.first_non_finite(inputs, lambda: self.find(experience, windows))
-
-
-def _to_floats(scalars: dict[str, Tensor]) -> dict[str, float]:
-    return dict(zip(scalars, torch.stack(list(scalars.values())).tolist(), strict=True))
 
 
 def _require_experience(experience: Experience) -> None:

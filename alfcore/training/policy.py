@@ -71,7 +71,7 @@ class Policy:
         batch = nest.pack_sequence_as(
             self.algorithm.observation_spec, map(torch.from_numpy, arrays)
         )
-        if faults := self._reader.faults(arrays, batch, live=True):
+        if faults := self._reader.faults(arrays, batch, StepType.MID):
             raise ValueError(faults[0])
         return batch
 

@@ -16,18 +16,20 @@ _USUAL_STEPS = 1024
 
 
 class Windows(NamedTuple):
-    """N windows of W rows each in a `[T, B]` experience."""
+    """N windows of W rows each in a `[T, B]` experience. Both fields are `[W, N]`."""
 
-    rows: Tensor
-    """`[W, N]`."""
-    columns: Tensor
-    """`[N]`."""
+    places: Tensor
+    """`row * B + column`."""
     valid: Tensor
-    """`[W, N]`."""
 
     def cut(self, experience: Experience) -> Experience:
         """The windows as one `[W, N]` experience."""
-        batch: Experience = map_params(lambda leaf: leaf[self.rows, self.columns], experience)
+        flat = self.places.flatten()
+
+        def gather(leaf: Tensor) -> Tensor:  # faster than indexing by rows and columns
+            return leaf.flatten(0, 1).index_select(0, flat).view(self.places.shape + leaf.shape[2:])
+
+        batch: Experience = map_params(gather, experience._replace(valid=()))
         return batch._replace(valid=self.valid)
 
 
@@ -57,21 +59,18 @@ class Rollout:
         window = min(self.window or length, self.batch_size or length, length)
         windows = self._all_windows(experience, window)
         useful = windows.valid.any(0).nonzero()[:, 0]
+        if not len(useful):
+            return
         slots = -(-length // window) * width
         slots = min(self.batch_size // window, slots) if self.batch_size else slots
         count = -(-len(useful) // slots)
         # Dealt like cards, so that sizes differ by one at most. Spare slots repeat windows.
-        order = torch.arange(slots * count, device=useful.device).reshape(slots, count).T
-        for _ in range(self.epochs if count else 0):
-            shuffled = useful[torch.randperm(len(useful), device=useful.device)]
-            for chosen, is_real in zip(
-                shuffled[order % len(useful)], order < len(useful), strict=True
-            ):
-                yield Windows(
-                    windows.rows[:, chosen],
-                    windows.columns[chosen],
-                    windows.valid[:, chosen] & is_real,
-                )
+        deal = torch.arange(slots * count, device=useful.device).reshape(slots, count).T
+        source, is_real = deal % len(useful), deal < len(useful)
+        for _ in range(self.epochs):
+            chosen = useful[torch.randperm(len(useful), device=useful.device)][source]
+            places, valid = windows.places[:, chosen], windows.valid[:, chosen] & is_real
+            yield from map(Windows, places.unbind(1), valid.unbind(1))
 
     def _all_windows(self, experience: Experience, window: int) -> Windows:
         (height, width), device = experience.valid.shape, experience.valid.device
@@ -79,7 +78,7 @@ class Rollout:
         # A short last window starts earlier, and skips the rows that the one before has.
         starts = wanted.clamp_max(height - 1 - window)
         rows = starts + torch.arange(window + 1, device=device)[:, None]
-        columns = torch.arange(len(starts), device=device) % width
-        valid = valid_mask(experience.time_step.step_type[rows, columns], skip=wanted - starts)
-        valid &= experience.valid[rows, columns]
-        return Windows(rows[: window + self.bootstrap], columns, valid[: window + self.bootstrap])
+        places = rows * width + torch.arange(len(starts), device=device) % width
+        valid = valid_mask(experience.time_step.step_type.flatten()[places], skip=wanted - starts)
+        valid &= experience.valid.flatten()[places]
+        return Windows(places[: window + self.bootstrap], valid[: window + self.bootstrap])

@@ -16,8 +16,16 @@ from torch.overrides import TorchFunctionMode
 
 FlatFunction = Callable[..., Sequence[Tensor]]
 
-# Compiled code draws from torch's own generator, so a seed gives the same noise both ways.
-_INDUCTOR_OPTIONS = {"cpp_wrapper": True, "fallback_random": True, "size_asserts": False}
+_INDUCTOR_OPTIONS = {
+    "cpp_wrapper": True,
+    "size_asserts": False,  # the caller has matched the shapes
+    "fallback_random": True,  # torch's own generator, so a seed gives the same noise as eagerly
+    "cpp.use_decompose_tanh": True,
+    "cpp.enable_floating_point_contract_flag": "fast",
+}
+
+# Up to this many multiplications, a fused loop beats calling the BLAS library.
+_SMALL_PRODUCT = 2**16
 
 
 @functools.cache
@@ -53,7 +61,7 @@ class Graph:
         # An outer trace may be under way, of which this one must not become a part.
         with _disable_current_modes(), _tracing_flags(), FakeTensorMode(allow_non_fake_inputs=True):
             fakes = [_blank_like(tensor).requires_grad_(tensor.requires_grad) for tensor in inputs]
-            self._module = make_fx(run)(*fakes)
+            self._module = make_fx(run, _DECOMPOSITIONS)(*fakes)
         self.written = [position for position, fake in enumerate(fakes) if fake._version]
         """The positions of the inputs that the function writes to."""
         self.captured = self._lift_constants()
@@ -68,7 +76,7 @@ class Graph:
         return any(torch.Tag.nondeterministic_seeded in node_tags for node_tags in tags)
 
     def compile(self) -> Callable[[list[Tensor]], list[Tensor]]:
-        """A fast function of `[*inputs, *captured]`, which must be contiguous."""
+        """A fast function of `[*inputs, *captured]`."""
         import torch._inductor
 
         used, outputs = self._used, self._outputs
@@ -78,8 +86,14 @@ class Graph:
         with torch.no_grad(), _tracing_flags():
             compiled = torch._inductor.compile(self._module, examples, dict(_INDUCTOR_OPTIONS))
 
+        written = [(position, used.index(position)) for position in self.written]
+
         def run(inputs: list[Tensor]) -> list[Tensor]:
-            known = [*inputs, *compiled(*[inputs[position] for position in used])]
+            packed = [inputs[position].contiguous() for position in used]
+            known = [*inputs, *compiled(*packed)]
+            for position, packed_at in written:
+                if packed[packed_at] is not inputs[position]:
+                    inputs[position].copy_(packed[packed_at])
             return [known[position] for position in outputs]
 
         return run
@@ -135,6 +149,20 @@ def describe(tensors: Sequence[Tensor]) -> list[tuple[Any, ...]]:
 
 def _blank_like(tensor: Tensor) -> Tensor:
     return torch.empty(tensor.shape, dtype=tensor.dtype, device=tensor.device)
+
+
+def _small_mm(left: Tensor, right: Tensor) -> Any:
+    if not left.is_cpu or left.numel() * right.shape[1] > _SMALL_PRODUCT:
+        return NotImplemented
+    return (left[:, None] * right.t()).sum(-1, dtype=left.dtype)
+
+
+def _small_addmm(bias: Tensor, left: Tensor, right: Tensor, **scales: float) -> Any:
+    product = NotImplemented if scales else _small_mm(left, right)
+    return product if product is NotImplemented else bias + product
+
+
+_DECOMPOSITIONS = {torch.ops.aten.mm.default: _small_mm, torch.ops.aten.addmm.default: _small_addmm}
 
 
 @contextmanager

@@ -19,7 +19,7 @@ from alfcore.training.tracing.loop import opaque_scans
 from alfcore.training.tracing.watch import Watch
 
 _MAX_VARIANTS = 4
-_form = operator.attrgetter("shape", "dtype")
+_form = operator.attrgetter("shape", "dtype", "is_cpu")
 
 
 class CompileWarning(UserWarning):
@@ -40,10 +40,11 @@ def can_compile() -> bool:
 class Compiled:
     """`function(*nests)`, as one compiled graph over its arguments and the tensors of `module`.
 
-    The first call is eager: it creates lazy state, and a fault shows with a plain traceback.
+    The first call is eager: it creates lazy state, and a fault shows with a plain traceback. Call
+    it without gradient mode, and call `refresh` first whenever other code has had a turn.
 
     Args:
-        function: Called without gradient mode. It may turn that on, and return gradients.
+        function: It may turn gradient mode on, and return gradients.
         module: Holds the parameters and buffers that the function reads and writes.
         name: What a warning calls the function.
         runs: The user's functions and objects that it runs, which are watched for frozen values.
@@ -62,39 +63,51 @@ class Compiled:
         self.enabled = enabled and not any(getattr(part, "is_eager", False) for part in runs)
         self._function, self._module, self._runs = function, module, runs
         self._programs: dict[Any, _Program] = {}
-        self._weights: Weights | None = None
+        self._weights = Weights(module)
+        self._tensors: list[Tensor] = []
+        self._weights_form: Any = None
         self._watch: Watch | None = None
+        self._has_run = False
 
-    @torch.no_grad()
-    def __call__(self, *arguments: Nest) -> Nest:
+    def refresh(self) -> None:
+        """Pick up the tensors that the module holds now, and go eager if a Python value changed."""
         if not self.enabled:
-            return self._function(*arguments)
-        if self._weights is None:
-            result = self._function(*arguments)
-            self._weights = Weights(self._module)
-            return result
-        leaves = flatten_params(arguments)
-        tensors = [leaf for leaf in leaves if isinstance(leaf, Tensor)]
-        others = [id(leaf) for leaf in leaves if not isinstance(leaf, Tensor)]
-        tensors += self._weights.read()
-        signature = (*map(_form, tensors), *others)
-        try:
-            if self._watch and (changed := self._watch.changed()):
-                raise _FrozenValueError(
-                    f"{changed} changed during the run, and compiled code would keep the old value. "
-                    "Make it a Scheduled option or a buffer"
-                )
-            if signature not in self._programs:
-                self._programs[signature] = self._compile(self._weights, arguments)
-        except Exception as error:
-            self.enabled = False
-            warnings.warn(
-                f"{self.name} runs eagerly: {_reason(error)}.", CompileWarning, stacklevel=2
+            return
+        self._tensors = self._weights.read()
+        if (form := list(map(_form, self._tensors))) != self._weights_form:
+            self._weights_form, self._programs = form, {}
+        if self._watch and (changed := self._watch.changed()):
+            self._give_up(
+                f"{changed} changed during the run, and compiled code would keep the old value. "
+                "Make it a Scheduled option or a buffer"
             )
-            return self._function(*arguments)
-        return self._programs[signature](tensors)
 
-    def _compile(self, weights: Weights, arguments: Nest) -> "_Program":
+    def __call__(self, *arguments: Nest) -> Nest:
+        if not (self.enabled and self._has_run):
+            result, self._has_run = self._function(*arguments), True
+            self.refresh()
+            return result
+        tensors = flatten_params(arguments)
+        try:
+            signature = tuple(map(_form, tensors))
+        except AttributeError:  # values other than tensors are constants of the graph
+            signature = tuple(
+                _form(leaf) if isinstance(leaf, Tensor) else id(leaf) for leaf in tensors
+            )
+            tensors = [leaf for leaf in tensors if isinstance(leaf, Tensor)]
+        if (program := self._programs.get(signature)) is None:
+            try:
+                program = self._programs[signature] = self._compile(arguments)
+            except Exception as error:
+                self._give_up(_reason(error))
+                return self._function(*arguments)
+        return program(tensors + self._tensors)
+
+    def _give_up(self, reason: str) -> None:
+        self.enabled = False
+        warnings.warn(f"{self.name} runs eagerly: {reason}.", CompileWarning, stacklevel=1)
+
+    def _compile(self, arguments: Nest) -> "_Program":
         if len(self._programs) == _MAX_VARIANTS:
             raise _FrozenValueError("its arguments keep changing in shape, or hold Python values")
         start, roots = time.perf_counter(), [self._module, *self._runs]
@@ -102,7 +115,7 @@ class Compiled:
         watch = Watch(roots, generators=True)
         try:
             # What no watch can see, such as the clock or a fresh generator, makes traces differ.
-            program, again = (_Program(self._function, weights, arguments) for _ in range(2))
+            program, again = (_Program(self._function, self._weights, arguments) for _ in range(2))
             if changed := watch.changed():
                 raise _FrozenValueError(
                     f"it changes {changed}, which compiled code would do only once. Keep what "
@@ -140,14 +153,14 @@ class _Program:
                         old.copy_(new)
             if list(map(id, before)) != list(map(id, flatten_params(traced))):
                 raise _FrozenValueError("it replaces a value inside one of its arguments")
-            self._pack_result, results = params_packer(result), flatten_params(result)
+            results = flatten_params(result)
+            self._pack_result = params_packer(result)
             self._constants = [(i, r) for i, r in enumerate(results) if not isinstance(r, Tensor)]
             return [leaf for leaf in results if isinstance(leaf, Tensor)]
 
         inputs = [leaf for leaf in leaves if isinstance(leaf, Tensor)] + weights.read()
         with opaque_scans() as self._scans:
             self._graph = backend.Graph(flat_function, inputs)
-        leaves.clear()
 
     def equals(self, other: "_Program") -> bool:
         ours, theirs = self._graph, other._graph
@@ -160,11 +173,7 @@ class _Program:
         self._run = self._graph.compile()
 
     def __call__(self, tensors: list[Tensor]) -> Nest:
-        packed = [tensor.contiguous() for tensor in (*tensors, *self._graph.captured)]
-        results: list[Any] = self._run(packed)
-        for position in self._graph.written:
-            if packed[position] is not tensors[position]:
-                tensors[position].copy_(packed[position])
+        results: list[Any] = self._run(tensors + self._graph.captured)
         for position, constant in self._constants:
             results.insert(position, constant)
         return self._pack_result(iter(results))

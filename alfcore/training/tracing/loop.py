@@ -97,11 +97,11 @@ class _Body:
 
     def run_forward(self, tensors: list[Tensor]) -> list[Tensor]:
         """From `[*weights, *sequences, *state, *captured]`, each step's output and next state."""
-        weights, sequences, state, captured = _split(_packed(tensors), (*self.sizes, len(tensors)))
+        weights, sequences, state, captured = _split(tensors, (*self.sizes, len(tensors)))
         step, steps = self.compiled[0], []
         for now in zip(*(sequence.unbind() for sequence in sequences), strict=True):
             steps.append(step([*weights, *now, *state, *captured]))
-            state = _packed(steps[-1][len(self.results) - len(state) :])
+            state = steps[-1][len(self.results) - len(state) :]
         return [torch.stack(column) for column in zip(*steps, strict=True)]
 
     def run_backward(self, tensors: list[Tensor]) -> list[Tensor]:
@@ -112,7 +112,7 @@ class _Body:
         floats = [dtype.is_floating_point for _, dtype in self.results]
         outputs, carried = map(sum, _split(floats, (len(floats) - self.sizes[2], len(floats))))
         weights, sequences, of_state, captured = _split(
-            _packed(tensors), (self.sizes[0], sum(self.sizes[1:]) + outputs, carried, len(tensors))
+            tensors, (self.sizes[0], sum(self.sizes[1:]) + outputs, carried, len(tensors))
         )
         totals = [
             torch.zeros_like(w)
@@ -121,13 +121,16 @@ class _Body:
         ]
         pull_back, steps = self.compiled[1], []
         for now in reversed(list(zip(*(sequence.unbind() for sequence in sequences), strict=True))):
-            results = _packed(pull_back([*weights, *now, *of_state, *totals, *captured]))
+            results = pull_back([*weights, *now, *of_state, *totals, *captured])
             totals, of_inputs, of_state = _split(
                 results, (len(totals), len(results) - len(totals) - carried, carried)
             )
             steps.append(of_inputs)
         stacked = [torch.stack(column) for column in zip(*reversed(steps), strict=True)]
-        return [*totals, *stacked, *(gradient.clone() for gradient in of_state)]
+        return [
+            gradient.clone(memory_format=torch.contiguous_format)
+            for gradient in (*totals, *stacked, *of_state)
+        ]
 
 
 def _split(items: Sequence[Any], sizes: Sequence[int]) -> list[list[Any]]:
@@ -136,10 +139,6 @@ def _split(items: Sequence[Any], sizes: Sequence[int]) -> list[list[Any]]:
         parts.append(list(items[start : start + size]))
         start += size
     return parts
-
-
-def _packed(tensors: Sequence[Tensor]) -> list[Tensor]:
-    return [tensor.contiguous() for tensor in tensors]
 
 
 @torch.library.custom_op("alfcore::scan", mutates_args=())

@@ -1,0 +1,1 @@
+"""Measurements of learning and of speed. Run them from the repository's root."""
