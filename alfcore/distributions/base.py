@@ -1,15 +1,16 @@
 """What the families of this package share."""
 
-from collections.abc import Sequence
-from typing import Any, TypeAlias
+from collections.abc import Callable, Sequence
+from typing import Any, TypeAlias, TypeVar
 
 import torch
 from torch import Tensor
-from torch.distributions import Distribution
+from torch.distributions import Distribution, register_kl
 
 from alfcore.specs import register_distribution
 
 Shape: TypeAlias = Sequence[int]
+Divergence = TypeVar("Divergence", bound=Callable[[Any, Any], Tensor])
 
 
 class Family(Distribution):
@@ -37,3 +38,8 @@ class Family(Distribution):
     def __repr__(self) -> str:
         shapes = f"batch_shape={tuple(self.batch_shape)}, event_shape={tuple(self.event_shape)}"
         return f"{type(self).__name__}({shapes})"
+
+
+def kl_within(family: type[Family]) -> Callable[[Divergence], Divergence]:
+    """Register the KL divergence between two distributions of one family."""
+    return register_kl(family, family)  # type: ignore[no-any-return]

@@ -8,7 +8,7 @@ import torch.distributions as td
 from torch import Tensor
 from torch.nn.functional import softplus
 
-from alfcore.distributions.base import Family, Shape
+from alfcore.distributions.base import Family, Shape, kl_within
 from alfcore.distributions.discrete import Categorical
 from alfcore.specs import BoundedTensorSpec
 from alfcore.specs.tensor_spec import as_operand
@@ -182,20 +182,20 @@ class Deterministic(Family, parameters=["value"], settings=["event_ndim"]):
         return torch.zeros(self.batch_shape, device=self.value.device)
 
 
-@td.register_kl(DiagonalNormal, DiagonalNormal)
+@kl_within(DiagonalNormal)
 def _normal_kl(p: DiagonalNormal, q: DiagonalNormal) -> Tensor:
     ratio, distance = p.scale / q.scale, (p.loc - q.loc) / q.scale
     return p._sum_event((ratio.square() + distance.square() - 1) / 2 - ratio.log())
 
 
-@td.register_kl(SquashedNormal, SquashedNormal)
+@kl_within(SquashedNormal)
 def _squashed_kl(p: SquashedNormal, q: SquashedNormal) -> Tensor:
     if p.spec != q.spec:
         raise NotImplementedError
     return _normal_kl(p.normal, q.normal)
 
 
-@td.register_kl(Beta, Beta)
+@kl_within(Beta)
 def _beta_kl(p: Beta, q: Beta) -> Tensor:
     if p.spec != q.spec:
         raise NotImplementedError

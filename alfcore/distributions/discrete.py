@@ -2,10 +2,9 @@
 
 import torch
 from torch import Tensor
-from torch.distributions import register_kl
 from torch.nn.functional import logsigmoid
 
-from alfcore.distributions.base import Family, Shape
+from alfcore.distributions.base import Family, Shape, kl_within
 from alfcore.specs import BoundedTensorSpec, TensorSpec
 from alfcore.specs.masks import choices_per_element
 from alfcore.specs.tensor_spec import as_operand
@@ -113,12 +112,12 @@ class Bernoulli(Family, parameters=["logits"], settings=["spec"]):
         )
 
 
-@register_kl(Categorical, Categorical)
+@kl_within(Categorical)
 def _categorical_kl(p: Categorical, q: Categorical) -> Tensor:
     log_p, log_q = p.log_probs.clamp_min(_FORBIDDEN), q.log_probs.clamp_min(_FORBIDDEN)
     return p._sum_event((log_p.exp() * (log_p - log_q)).sum(-1))
 
 
-@register_kl(Bernoulli, Bernoulli)
+@kl_within(Bernoulli)
 def _bernoulli_kl(p: Bernoulli, q: Bernoulli) -> Tensor:
     return p._cross_entropy(q) - p.entropy()

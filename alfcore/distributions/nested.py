@@ -125,7 +125,7 @@ def _mode(distribution: td.Distribution) -> Tensor:
         case td.Independent():
             return _mode(distribution.base_dist)
         case td.Bernoulli():
-            return (distribution.logits > 0).to(distribution.logits.dtype)  # type: ignore[no-any-return]
+            return (distribution.logits > 0).to(distribution.logits.dtype)
         case td.Beta():
             return torch.where(distribution.mode.isnan(), distribution.mean, distribution.mode)
     try:

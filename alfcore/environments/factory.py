@@ -74,7 +74,10 @@ def _build(
 ) -> Any:
     if isinstance(source, str) and not _names_factory(source):
         # The adapter checks every step, so Gymnasium's checker would only cost time.
-        defaults = {"max_episode_steps": max_episode_steps, "disable_env_checker": True}
+        defaults: dict[str, Any] = {
+            "max_episode_steps": max_episode_steps,
+            "disable_env_checker": True,
+        }
         env = gymnasium.make(source, **defaults | dict(kwargs))
     else:
         source = import_object(source) if isinstance(source, str) else source

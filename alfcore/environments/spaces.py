@@ -109,7 +109,9 @@ def _leaf_spec(space: Space[Any], path: str, round_inwards: bool) -> TensorSpec:
             )
     if space.dtype == np.uint64:
         high = np.minimum(high, np.iinfo(np.int64).max)
-    return BoundedTensorSpec(space.shape, _SIGNED.get(str(space.dtype), space.dtype), low, high)
+    return BoundedTensorSpec(
+        space.shape or (), _SIGNED.get(str(space.dtype), space.dtype), low, high
+    )
 
 
 def _float32_bounds(low: Any, high: Any, round_inwards: bool) -> tuple[Any, Any]:

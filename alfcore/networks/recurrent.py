@@ -132,7 +132,7 @@ def make_core(memory: Memory, input_spec: TensorSpec, size: int) -> Network:
     if memory in ("lstm", "gru"):
         return (LSTM if memory == "lstm" else GRU)(input_spec, size)
     is_factory = callable(memory) and not isinstance(memory, nn.Module)
-    core = memory(input_spec) if is_factory else None  # type: ignore[misc, operator]
+    core = memory(input_spec) if is_factory else None  # type: ignore[misc]
     if not isinstance(core, Network):
         raise ValueError(
             "memory must be 'lstm', 'gru', or a function that builds a Core from the spec of its "

@@ -13,4 +13,5 @@ def clipped_surrogate_loss(ratio: Tensor, advantage: Tensor, clip: float | Tenso
         raise ValueError(
             f"ratio has shape {tuple(ratio.shape)}, but advantage has {tuple(advantage.shape)}."
         )
-    return -torch.minimum(ratio * advantage, ratio.clamp(1 - clip, 1 + clip) * advantage)
+    clipped = ratio.clamp(1 - clip, 1 + clip)  # type: ignore[arg-type]
+    return -torch.minimum(ratio * advantage, clipped * advantage)

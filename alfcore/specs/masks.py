@@ -99,8 +99,8 @@ class ActionMasks:
             starts = (sizes.cumsum() - sizes.ravel()).reshape(*spec.shape, 1)
             choices = np.minimum(np.arange(spec.num_choices), sizes[..., None] - 1)
             return _Source(positions, starts + choices)
+        mask = join_path("observation", ACTION_MASK, masks[positions[0]][0])
+        expected = " or ".join(map(str, dict.fromkeys([padded, (int(sizes.sum()),)])))
         raise ValueError(
-            f"The mask of {join_path('action', path)}, observation."
-            f"{join_path(ACTION_MASK, masks[positions[0]][0])}, has shape {shapes[0]}, but expected "
-            f"{' or '.join(map(str, dict.fromkeys([padded, (int(sizes.sum()),)])))}."
+            f"{mask} has shape {shapes[0]}, but {join_path('action', path)} needs {expected}."
         )

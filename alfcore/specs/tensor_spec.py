@@ -159,7 +159,7 @@ class BoundedTensorSpec(TensorSpec):
         self._minimum = self._as_bound("minimum", minimum)
         self._maximum = self._as_bound("maximum", maximum)
         if np.any(self._minimum > self._maximum):
-            raise ValueError(f"The minimum {minimum} exceeds the maximum {maximum}.")
+            raise ValueError(f"The minimum {self._minimum} exceeds the maximum {self._maximum}.")
 
     @property
     def minimum(self) -> NDArray[Any]:
@@ -229,7 +229,7 @@ class BoundedTensorSpec(TensorSpec):
             )
         is_lost = np.isnan(given) if self.is_continuous else (bound != given) & ~np.isinf(given)
         if np.any(is_lost):
-            raise ValueError(f"The {name} {value} is not a value of {self.dtype}.")
+            raise ValueError(f"The {name} {value!r} is not a value of {self.dtype}.")
         if bound.size and np.all(bound == bound.flat[0]):
             bound = np.array(bound.flat[0])
         bound.flags.writeable = False

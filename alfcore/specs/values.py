@@ -46,7 +46,7 @@ def clip_to_spec(value: Nest, spec: Nest) -> Nest:
 def scale_to_spec(value: Nest, spec: Nest) -> Nest:
     """Map each leaf linearly from [-1, 1] to its bounds."""
 
-    def scale(path: str, leaf_spec: TensorSpec, leaf: Tensor) -> Tensor:
+    def scale(path: str, leaf_spec: TensorSpec, leaf: Tensor) -> Any:
         bounded = require_finite_bounds(leaf_spec, f"Scaling {path or 'a value'!r}")
         center, radius = bounded.center_and_radius()
         return as_operand(center, leaf) + as_operand(radius, leaf) * leaf

@@ -59,6 +59,6 @@ def require_batch(value: Nest, outer: tuple[int, ...], name: str) -> None:
             if not isinstance(part, torch.Tensor) or part.shape[: len(outer)] != outer:
                 got = f"shape {tuple(part.shape)}" if isinstance(part, torch.Tensor) else repr(part)
                 raise ValueError(
-                    f"{join_path(name, path)} must be a tensor whose shape starts with {outer}, but "
-                    f"got {got}. An absent value is ()."
+                    f"{join_path(name, path)} must be a tensor whose shape starts with {outer}, "
+                    f"but got {got}. An absent value is ()."
                 )

@@ -3,10 +3,10 @@
 import torch
 
 from alfcore import nest
-from alfcore.nest import Nest
-from alfcore.nest.structure import Packer
 from alfcore.algorithms import Algorithm
 from alfcore.environments import AlfEnvironment
+from alfcore.nest import Nest
+from alfcore.nest.structure import Packer
 from alfcore.networks.network import device_of, mode
 from alfcore.options import Count, check_option
 from alfcore.specs.distribution_spec import flatten_params, params_packer
@@ -75,7 +75,7 @@ class Collector:
         return experience._replace(valid=valid, weight=torch.ones_like(valid, dtype=torch.float32))
 
     def _act(self, time_step: TimeStep, state: Nest) -> list[Nest]:
-        """The action, the next state, and then the row to store, flat so that no step repacks it."""
+        """The action, the next state, and the row to store, flat so that no step repacks it."""
         step = self.algorithm.rollout_step(time_step, state)
         if self._debug or self._pack_row is None:
             require_step(step, self.algorithm, self.env.batch_size, self.act.name)

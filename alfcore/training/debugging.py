@@ -33,7 +33,7 @@ def first_non_finite(inputs: Nest, compute: Callable[[], Any]) -> str:
     for path, leaf in nest.flatten_with_path(distributions_to_params(inputs)):
         if not _is_finite(leaf):
             return f"The first non-finite tensor is {path}."
-    found = []
+    found: list[str] = []
 
     def observe(operation: Any, arguments: Any, result: Any) -> None:
         is_blank = "empty" in str(operation)

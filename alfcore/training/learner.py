@@ -55,7 +55,7 @@ class Learner:
 
     def learn(self, experience: Experience) -> dict[str, float]:
         """One iteration on new experience. Returns the mean losses and metrics of its updates."""
-        metrics = {}
+        metrics: dict[str, float] = {}
         with mode(self.algorithm, training=False), torch.no_grad():
             for runner in self.runners:
                 if self.iterations % runner.phase.every == 0:
@@ -99,7 +99,8 @@ class PhaseRunner:
         self.apply = Compiled(self._apply, algorithm, f"The update after {name}", writing, compile)
 
     def run(self, experience: Experience) -> dict[str, float]:
-        phase, records = self.phase, []
+        phase = self.phase
+        records: list[dict[str, float]] = []
         if phase.preprocess:
             experience = phase.preprocess(experience)
         if not self.updates:

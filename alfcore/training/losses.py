@@ -54,7 +54,7 @@ def assign_losses(wanted: Sequence[Sequence[str] | None], names: Sequence[str]) 
     for prefix in (prefix for prefixes in wanted for prefix in prefixes or ()):
         if not any(is_under(name, prefix) for name in names):
             raise ValueError(
-                f"An Update names the loss {prefix!r}, which the step lacks. {suggest(prefix, names)}"
+                f"The step has no loss {prefix!r} for an Update. {suggest(prefix, names)}"
             )
     chosen = [
         [name for name in names if any(is_under(name, prefix) for prefix in prefixes or [""])]

@@ -80,7 +80,7 @@ class Graph:
         import torch._inductor
 
         used, outputs = self._used, self._outputs
-        examples = [_blank_like(self._inputs[position]) for position in used]
+        examples: list[Any] = [_blank_like(self._inputs[position]) for position in used]
         if not self.written and all(position < len(self._inputs) for position in outputs):
             return lambda inputs: [inputs[position] for position in outputs]
         with torch.no_grad(), _tracing_flags():
@@ -99,7 +99,8 @@ class Graph:
         return run
 
     def _lift_constants(self) -> list[Tensor]:
-        graph, captured, placeholders = self._module.graph, [], {}
+        graph, placeholders = self._module.graph, {}
+        captured: list[Tensor] = []
         first = next(node for node in graph.nodes if node.op != "placeholder")
         with graph.inserting_before(first):
             for node in graph.find_nodes(op="get_attr"):
@@ -162,7 +163,10 @@ def _small_addmm(bias: Tensor, left: Tensor, right: Tensor, **scales: float) -> 
     return product if product is NotImplemented else bias + product
 
 
-_DECOMPOSITIONS = {torch.ops.aten.mm.default: _small_mm, torch.ops.aten.addmm.default: _small_addmm}
+_DECOMPOSITIONS: dict[Any, Any] = {
+    torch.ops.aten.mm.default: _small_mm,
+    torch.ops.aten.addmm.default: _small_addmm,
+}
 
 
 @contextmanager
@@ -211,5 +215,5 @@ def observing_operations(observe: Callable[[Any, Any, Any], None]) -> Iterator[N
             observe(func, args, result)
             return result
 
-    with Observer():
+    with Observer():  # type: ignore[no-untyped-call]
         yield

@@ -89,7 +89,7 @@ class Compiled:
             return result
         tensors = flatten_params(arguments)
         try:
-            signature = tuple(map(_form, tensors))
+            signature: tuple[Any, ...] = tuple(map(_form, tensors))
         except AttributeError:  # values other than tensors are constants of the graph
             signature = tuple(
                 _form(leaf) if isinstance(leaf, Tensor) else id(leaf) for leaf in tensors

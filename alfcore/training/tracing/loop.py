@@ -206,7 +206,8 @@ def opaque_scans() -> Iterator[list[_Body]]:
             if not body.is_repeatable:
                 return python_loop(core, inputs, state, first)
         bodies.append(_BODIES.setdefault(body.key, body))
-        results = iter(_Scan.apply(body, *body.weights, *body.sequences, *body.state))
+        tensors = *body.weights, *body.sequences, *body.state
+        results = iter(_Scan.apply(body, *tensors))  # type: ignore[no-untyped-call]
         return body.pack_output(results), nest.pack_sequence_as(state, results)
 
     with _using(loop):

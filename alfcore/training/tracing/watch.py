@@ -97,12 +97,11 @@ class Watch:
             case property() | staticmethod() | classmethod():
                 yield label, value.fget if isinstance(value, property) else value.__func__
             case dict():
-                self._keep_items(label, value, lambda kept: (value.clear(), value.update(kept)))
+                self._keep_items(label, value)
                 for key in value:
                     yield self._keep_entry(f"{label}[{key!r}]", value, key)
             case list() | collections.deque() | set():
-                refill = value.update if isinstance(value, set) else value.extend
-                self._keep_items(label, value, lambda kept: (value.clear(), refill(kept)))
+                self._keep_items(label, value)
                 yield from ((f"{label}[{index}]", item) for index, item in enumerate(value))
             case tuple():
                 yield from ((label, item) for item in value)
@@ -196,11 +195,14 @@ class Watch:
         self._places.append(_Place(label, read, functools.partial(write, value), is_summary=False))
         return label, value
 
-    def _keep_items(self, label: str, container: Any, restore: Callable[[Any], Any]) -> None:
-        read = (
-            container.__len__ if isinstance(container, dict) else lambda: list(map(id, container))
-        )
-        self._places.append(_Place(label, read, functools.partial(restore, container.copy())))
+    def _keep_items(self, label: str, container: Any) -> None:
+        kept = container.copy()  # which also keeps the items alive, and so their ids unique
+
+        def undo() -> None:
+            container.clear()
+            (container.update if hasattr(container, "update") else container.extend)(kept)
+
+        self._places.append(_Place(label, lambda: list(map(id, container)), undo))
 
     def _keep(self, label: str, get: Callable[[], Any], put: Callable[[Any], Any]) -> None:
         """Watch the state of a random generator."""

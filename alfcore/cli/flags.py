@@ -1,0 +1,132 @@
+"""Command-line flags, derived from declared options."""
+
+import copy
+import dataclasses
+import inspect
+import json
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
+from typing import Annotated, Any, Literal, get_args, get_origin
+
+import tyro
+from tyro.constructors import PrimitiveConstructorSpec
+
+from alfcore.options import Option, alternatives, check_option, descriptions_of, options_of
+from alfcore.updates import CosineSchedule, ExponentialSchedule, LinearSchedule, Schedule
+
+_SCHEDULES = {
+    "linear": LinearSchedule,
+    "cosine": CosineSchedule,
+    "exponential": ExponentialSchedule,
+}
+_WORDS = {"none": None, "true": True, "false": False}
+
+
+def flag_group(
+    owner: Callable[..., Any], omit: Sequence[str] = (), defaults: Mapping[str, Any] | None = None
+) -> Any:
+    """A dataclass for tyro, with each option of `owner` that can be written as text."""
+    descriptions, fields = descriptions_of(owner), []
+    for name, option in options_of(owner).items():
+        option = option._replace(default=(defaults or {}).get(name, option.default))
+        if name not in omit and (kind := _flag_type(name, option)):
+            field = dataclasses.field()
+            if option.default is not inspect.Parameter.empty:
+                field = dataclasses.field(default_factory=partial(copy.copy, option.default))
+            described = Annotated[kind, tyro.conf.arg(help=descriptions.get(name, ""))]  # type: ignore[valid-type]
+            fields.append((name, described, field))
+    return dataclasses.make_dataclass(
+        owner.__name__, fields, kw_only=True, namespace={"__doc__": " "}
+    )
+
+
+def _flag_type(name: str, option: Option) -> Any:
+    if option.annotation is bool:
+        return bool
+    choices = alternatives(option.annotation)
+    lists = [get_args(choice)[0] for choice in choices if get_origin(choice) in (Sequence, tuple)]
+    nargs: Literal[1, "*"] = "*"
+    read: Callable[[list[str]], Any]
+    if Mapping[str, Any] in choices:
+        metavar, read = "[KEY=VALUE ...]", _read_pairs
+    elif lists and (forms := _forms(lists[0])):
+        metavar, read = (
+            f"[{'|'.join(forms)} ...]",
+            lambda words: [_read(w, lists[0]) for w in words],
+        )
+    elif (forms := _forms(option.annotation)) and forms != ["none"]:
+        nargs, metavar, read = 1, "|".join(forms), lambda words: _read(words[0], option.annotation)
+    else:
+        return None
+    spec = PrimitiveConstructorSpec(
+        nargs,
+        metavar,
+        instance_from_str=lambda words: check_option(name, read(words), option.annotation),
+        is_instance=lambda _: True,
+        str_from_instance=_write,
+    )
+    return Annotated[object, spec]
+
+
+def _forms(annotation: Any) -> list[str]:
+    """How the values of a type are written, as the help shows it."""
+    forms = []
+    for choice in alternatives(annotation):
+        if get_origin(choice) is Annotated:
+            forms += _forms(get_args(choice)[0])
+        elif get_origin(choice) is Literal:
+            forms += map(str, get_args(choice))
+        elif choice == Schedule:
+            forms.append("{" + ",".join(_SCHEDULES) + "}:START:END")
+        else:
+            known = {
+                int: ["INT"],
+                float: ["FLOAT"],
+                str: ["STR"],
+                bool: ["true", "false"],
+                type(None): ["none"],
+            }
+            forms += known.get(choice, [])
+    return forms
+
+
+def _read(word: str, annotation: Any) -> Any:
+    forms = _forms(annotation)
+    if word.lower() in _WORDS and word.lower() in forms:
+        return _WORDS[word.lower()]
+    if "STR" in forms:
+        return word
+    kind, *numbers = word.split(":")
+    if Schedule in alternatives(annotation) and kind in _SCHEDULES and 1 <= len(numbers) <= 3:
+        return _SCHEDULES[kind](*map(float, numbers))
+    for number in (int, float):
+        try:
+            return number(word)
+        except ValueError:
+            continue
+    return word
+
+
+def _read_pairs(words: list[str]) -> dict[str, Any]:
+    """`g=9.8 size=[4,4] mode=human`: each value is JSON, or else text."""
+    pairs = {}
+    for word in words:
+        key, equals, text = word.partition("=")
+        if not equals:
+            raise ValueError(f"Expected KEY=VALUE, but got {word!r}.")
+        try:
+            pairs[key] = (
+                _WORDS[text.lower()] if text in ("None", "True", "False") else json.loads(text)
+            )
+        except json.JSONDecodeError:
+            pairs[key] = text
+    return pairs
+
+
+def _write(value: Any) -> list[str]:
+    for name, kind in _SCHEDULES.items():
+        if isinstance(value, kind):
+            return [f"{name}:{value.start:g}:{value.end:g}"]
+    if isinstance(value, tuple | list):
+        return list(map(str, value)) or ["none"]
+    return [str(value).lower() if isinstance(value, bool | None) else str(value)]
