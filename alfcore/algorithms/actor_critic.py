@@ -110,6 +110,8 @@ class ActorCritic(Algorithm):
         )
         self.critic = None if self.share_features else EncodingNetwork(inputs, **options)
         self.value_head = Projection((self.critic or self.actor.encoder).output_spec.numel, (), 1.0)
+        # A separate critic without state can wait, and judge the whole rollout in one pass.
+        self._values_while_acting = self.share_features or self.memory is not None
         self.state_spec = State(
             self.actor.state_spec,
             self.critic.state_spec if self.critic else (),
@@ -128,9 +130,9 @@ class ActorCritic(Algorithm):
         return Estimates(policy, self.value_head(judged), features), state
 
     def rollout_step(self, time_step: TimeStep, state: State) -> AlgStep:
-        if self.memory or self.share_features:
+        if self._values_while_acting:
             (policy, value, _), state = self.estimate(time_step, state)
-        else:  # a critic without state can wait, and judge the whole rollout in one pass
+        else:
             policy, value = self.actor(self._percept(time_step))[0], ()
         if self.reward_normalizer:
             total = self.reward_normalizer.accumulate(self._scalar(time_step), state.running_return)
@@ -145,7 +147,7 @@ class ActorCritic(Algorithm):
 
     def preprocess_experience(self, experience: Experience) -> Experience:
         steps, (policy, value, _) = self._scalar(experience.time_step), experience.rollout_info
-        if self.critic and not self.memory:
+        if self.critic and not self._values_while_acting:
             value = self.value_head(self.critic(self._percept(steps))[0])
         reward = self.reward_normalizer(steps.reward) if self.reward_normalizer else steps.reward
         advantage = ops.generalized_advantage(

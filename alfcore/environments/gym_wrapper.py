@@ -17,8 +17,8 @@ from alfcore.environments.leaves import Leaf, leaves_of
 from alfcore.nest import Nest
 from alfcore.nest.structure import packer
 from alfcore.options import resolve_options
+from alfcore.specs.values import clipped_zeros
 from alfcore.steps import StepType, TimeStep
-from alfcore.steps.time_step import zero_action
 
 
 class DrivenEnvironment(AlfEnvironment):
@@ -31,7 +31,7 @@ class DrivenEnvironment(AlfEnvironment):
         super().__init__(*specs, batch_size=batch_size, seed=seed)
         self._action_leaves = leaves_of(spec.prev_action, "action")
         self._zero_action = nest.flatten(
-            nest.tensor_to_array(zero_action(spec.prev_action, batch_size))
+            nest.tensor_to_array(clipped_zeros(spec.prev_action, batch_size))
         )
         self._pack_observation, self._pack_info = packer(spec.observation), packer(spec.env_info)
         self._env_id = torch.arange(batch_size, dtype=torch.int32)
@@ -71,10 +71,12 @@ class DrivenEnvironment(AlfEnvironment):
                 rows = exchange.step_type == StepType.LAST
                 batch[rows] = zeros[rows]
             self._refuse(leaf.faults(batch))
-            target[...] = batch = batch.astype(zeros.dtype, copy=False)
+            batch = batch.astype(zeros.dtype, copy=False)
             if leaf.spec.is_continuous:
                 _clip(batch, leaf.spec.minimum, leaf.spec.maximum)
-                _clip(target, space.low, space.high)  # in the space's own precision
+            target[...] = batch
+            if leaf.spec.is_continuous and target.dtype != batch.dtype:
+                _clip(target, space.low, space.high)  # the cast may have rounded outwards
             applied.append(batch)
         self._driver.step()
         return self._read(applied)

@@ -40,6 +40,9 @@ class Leaf(NamedTuple):
             shape = value.shape if isinstance(value, np.ndarray) else np.shape(value)
             if shape == self.spec.shape:
                 array[row] = value
+                is_cast = self.must_be_in_range and getattr(value, "dtype", None) != array.dtype
+                if is_cast and np.count_nonzero(array[row] != value):
+                    raise ValueError  # the cast has rounded or wrapped it
                 return
         except (TypeError, ValueError, OverflowError):
             raise ValueError(f"{self.name} is {value!r}, which is no {self.spec}.") from None

@@ -11,8 +11,9 @@ from alfcore.nest import Nest
 from alfcore.networks.network import Network, batch_dims
 from alfcore.networks.weights import Weights
 from alfcore.options import Count, check_option
-from alfcore.specs import extract_spec, zeros_from_spec
+from alfcore.specs import extract_spec
 from alfcore.specs.distribution_spec import flatten_params, map_params, params_packer
+from alfcore.specs.values import clipped_zeros
 
 
 class Ensemble(Network):
@@ -27,7 +28,7 @@ class Ensemble(Network):
             raise ValueError("The members of an Ensemble keep no state. Put the memory before it.")
         super().__init__(members[0].input_spec)
         with torch.no_grad():
-            example, _ = members[0].eval()(zeros_from_spec(self.input_spec, 1))
+            example, _ = members[0].eval()(clipped_zeros(self.input_spec, 1))
         self.output_spec = extract_spec(
             map_params(lambda x: x.expand(size, *x.shape[1:]), example), 0
         )

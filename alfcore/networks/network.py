@@ -13,6 +13,7 @@ from alfcore.nest import Nest
 from alfcore.specs import extract_spec, zeros_from_spec
 from alfcore.specs.distribution_spec import map_params
 from alfcore.specs.tensor_spec import Dims
+from alfcore.specs.values import clipped_zeros
 
 NetworkLike: TypeAlias = nn.Module | Callable[[Nest], nn.Module]
 """A network, a plain module, or a function that builds either from an input spec."""
@@ -51,7 +52,7 @@ class Stateless(Network):
     def __init__(self, module: nn.Module, input_spec: Nest) -> None:
         try:
             with torch.no_grad(), mode(module, training=False):
-                output = module(zeros_from_spec(input_spec, 2, device_of(module)))
+                output = module(clipped_zeros(input_spec, 2, device_of(module)))
         except Exception as error:
             error.add_note(f"Raised by {type(module).__name__} on a batch of 2 of {input_spec}.")
             raise

@@ -45,17 +45,13 @@ def _encode(node: Any) -> Any:
             "settings": _encode(node.builder.settings),
             "parameters": _encode(node.input_params_spec),
         }
+    items = {key: _encode(child) for key, child in children(node).items()}
     if isinstance(node, Mapping):  # as pairs, because JSON would turn integer keys into text
-        return {"dict": [[key, _encode(child)] for key, child in children(node).items()]}
+        return {"dict": list(items.items())}
     if is_namedtuple(node):
-        fields = {name: _encode(child) for name, child in children(node).items()}
-        return {"namedtuple": type(node).__name__, "fields": list(fields.items())}
+        return {"namedtuple": type(node).__name__, "fields": list(items.items())}
     if isinstance(node, list | tuple):
-        return {
-            "list" if isinstance(node, list) else "tuple": list(
-                map(_encode, children(node).values())
-            )
-        }
+        return {"list" if isinstance(node, list) else "tuple": list(items.values())}
     if isinstance(node, bool | int | float | str | None):
         return node
     raise TypeError(f"Cannot write {node!r} as JSON: it is not a spec.")

@@ -43,6 +43,11 @@ def clip_to_spec(value: Nest, spec: Nest) -> Nest:
     return nest.map_structure(lambda leaf_spec, leaf: leaf_spec.clip(leaf), spec, value)
 
 
+def clipped_zeros(spec: Nest, batch_size: Dims = (), device: Device = None) -> Nest:
+    """The values nearest to zero that obey a nest of tensor specs."""
+    return clip_to_spec(zeros_from_spec(spec, batch_size, device), spec)
+
+
 def scale_to_spec(value: Nest, spec: Nest) -> Nest:
     """Map each leaf linearly from [-1, 1] to its bounds."""
 

@@ -8,7 +8,8 @@ from torch import Tensor
 
 from alfcore import nest
 from alfcore.nest import Nest
-from alfcore.specs import BoundedTensorSpec, TensorSpec, clip_to_spec, zeros_from_spec
+from alfcore.specs import BoundedTensorSpec, TensorSpec
+from alfcore.specs.values import clipped_zeros
 
 SCALAR_REWARD = TensorSpec(())
 
@@ -70,11 +71,6 @@ def time_step_spec(
     )
 
 
-def zero_action(action_spec: Nest, batch_size: int | tuple[int, ...] = ()) -> Nest:
-    """The `prev_action` of a FIRST step: zero, clipped to the spec."""
-    return clip_to_spec(zeros_from_spec(action_spec, batch_size), action_spec)
-
-
 def restart(
     observation: Nest,
     action_spec: Nest,
@@ -89,7 +85,7 @@ def restart(
     """
     leaf = nest.flatten(observation)[0]
     outer = (len(leaf),) if batched else ()
-    zeros = zero_action(action_spec, outer), reward_spec.zeros(outer)
+    zeros = clipped_zeros(action_spec, outer), reward_spec.zeros(outer)
     action, reward = (
         nest.to_device(zeros, leaf.device)
         if isinstance(leaf, Tensor)

@@ -1,5 +1,7 @@
 """Checks of what an algorithm and an environment hand to each other."""
 
+from typing import Annotated
+
 import torch
 
 from alfcore import nest
@@ -7,18 +9,19 @@ from alfcore.algorithms import Algorithm
 from alfcore.environments import AlfEnvironment
 from alfcore.nest import Nest
 from alfcore.nest.structure import join_path
+from alfcore.options import check_option
 from alfcore.specs import DistributionSpec
 from alfcore.specs.distribution_spec import flatten_params
 from alfcore.specs.values import outer_shape
 from alfcore.steps import AlgStep
 
+Environment = Annotated[AlfEnvironment, "(make_env gives one)"]
+
 
 def require_match(algorithm: Algorithm, env: AlfEnvironment) -> None:
     """Refuse an environment that the algorithm was not built for."""
-    if not isinstance(algorithm, Algorithm):
-        raise TypeError(f"Expected an instance of an Algorithm, but got {algorithm!r}.")
-    if not isinstance(env, AlfEnvironment):
-        raise TypeError(f"Expected an AlfEnvironment, but got {env!r}. Pass it through make_env.")
+    check_option("algorithm", algorithm, Algorithm)
+    check_option("env", env, Environment)
     for name, ours, theirs in [
         ("observation", algorithm.observation_spec, env.observation_spec()),
         ("action", algorithm.action_spec, env.action_spec()),

@@ -8,11 +8,10 @@ import torch
 
 from alfcore import nest
 from alfcore.algorithms import Algorithm
-from alfcore.environments import AlfEnvironment
 from alfcore.networks.network import mode
 from alfcore.options import Count, Whole, checked
 from alfcore.seeding import seeded
-from alfcore.training.checks import require_match, require_step
+from alfcore.training.checks import Environment, require_match, require_step
 from alfcore.training.episodes import Episode, EpisodeTracker, summarize
 from alfcore.training.resources import move, using_threads
 
@@ -51,7 +50,7 @@ class Evaluation:
 @checked
 def evaluate(
     algorithm: Algorithm,
-    env: AlfEnvironment,
+    env: Environment,
     episodes: Count = 10,
     *,
     seed: Whole | None = None,

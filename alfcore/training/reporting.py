@@ -6,12 +6,24 @@ import sys
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
 
 Reporter = Callable[[Mapping[str, float]], None]
 
 METRICS_FILE = "metrics.jsonl"
 _PLAIN_LINES = 20
 _SHOWN = {"episode/return": "return", "eval/return": "eval", "steps_per_second": "steps/s"}
+
+
+def plain_numbers(record: Mapping[str, Any]) -> dict[str, float]:
+    """A record with the tensors and numpy scalars that callbacks have added as Python numbers."""
+    plain = {}
+    for name, value in record.items():
+        try:
+            plain[name] = value if isinstance(value, int) else float(value)
+        except (TypeError, ValueError, RuntimeError):
+            raise ValueError(f"The metric {name!r} must be one number, but is {value!r}.") from None
+    return plain
 
 
 @contextmanager

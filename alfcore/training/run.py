@@ -14,7 +14,7 @@ from alfcore.environments import AlfEnvironment
 from alfcore.options import Count, Whole, checked
 from alfcore.seeding import seeded
 from alfcore.training import reporting, resources
-from alfcore.training.checks import require_match
+from alfcore.training.checks import Environment, require_match
 from alfcore.training.collector import Collector
 from alfcore.training.episodes import Episode, means, summarize
 from alfcore.training.evaluation import evaluate
@@ -96,7 +96,7 @@ class Run:
 @checked
 def train(
     algorithm: Algorithm,
-    env: AlfEnvironment,
+    env: Environment,
     steps: Count,
     *,
     seed: Whole = 0,
@@ -109,7 +109,7 @@ def train(
     log_every: Count = 1000,
     eval_every: Count | None = None,
     eval_episodes: Count = 10,
-    eval_env: AlfEnvironment | None = None,
+    eval_env: Environment | None = None,
     callbacks: Sequence[Callable[[Run], Any]] = (),
 ) -> Run:
     """Train an algorithm in an environment.
@@ -162,6 +162,7 @@ def train(
             with seeded(None, device):  # whatever they draw, the run is the same
                 for callback in callbacks:
                     callback(run)
+            run.history[-1] = reporting.plain_numbers(run.metrics)
             for report in reporters:
                 report(run.metrics)
     return run

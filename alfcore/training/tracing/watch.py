@@ -6,7 +6,9 @@ and closures, through every function so reached. It errs towards watching too mu
 
 import collections
 import contextlib
+import dis
 import functools
+import itertools
 import operator
 import pickle
 import random
@@ -41,9 +43,11 @@ class Watch:
     """
 
     def __init__(self, roots: Iterable[Any], *, generators: bool = False) -> None:
-        roots, self._names, known = list(roots), set(_ALWAYS_CALLED), 0
-        while len(self._names) > known:  # new code brings new names, which reach new code
-            known = len(self._names)
+        roots, known = list(roots), 0
+        self._mentions = {("", name) for name in _ALWAYS_CALLED}
+        """Pairs of a class's name, or "" for any object, and an attribute that code reads."""
+        while len(self._mentions) > known:  # new code brings new names, which reach new code
+            known = len(self._mentions)
             self._places: list[_Place] = []
             self._seen: dict[int, Any] = {}
             queue = collections.deque((type(root).__name__, root) for root in roots)
@@ -123,8 +127,12 @@ class Watch:
                 yield from self._visit_object(label, value)
 
     def _visit_function(self, function: types.FunctionType) -> Iterator[tuple[str, Any]]:
-        names = _names_in(function.__code__)
-        self._names |= names
+        own, names = _names_in(function.__code__)
+        # What a library's method reads from `self` says nothing about other classes.
+        *_, owner, _ = "", *function.__qualname__.split(".")
+        is_method = owner.isidentifier() and _package(function) in ("alfcore", *_LIBRARIES)
+        self._mentions |= {(owner if is_method else "", name) for name in own}
+        self._mentions |= {("", name) for name in names}
         if _package(function) in _LIBRARIES:
             if hasattr(function, "__wrapped__"):
                 yield function.__name__, function.__wrapped__
@@ -155,10 +163,13 @@ class Watch:
             is_layer or isinstance(value, types.SimpleNamespace)
         ):
             return
-        for kind in () if is_module else (value if is_class else type(value)).__mro__:
+        kinds = () if is_module else (value if is_class else type(value)).__mro__
+        owners = {"", *(kind.__name__ for kind in kinds)}
+        names = {name for owner, name in self._mentions if owner in owners}
+        for kind in kinds:
             if kind is nn.Module or (_package(kind) in _LIBRARIES and not is_layer):
                 continue
-            for name in sorted(self._names & vars(kind).keys()):
+            for name in sorted(names & vars(kind).keys()):
                 found = vars(kind)[name]
                 if isinstance(found, types.MemberDescriptorType) and not is_class:
                     read = functools.partial(getattr, value, name, _MISSING)
@@ -173,7 +184,7 @@ class Watch:
                         f"{kind.__name__}.{name}", read, functools.partial(setattr, kind, name)
                     )
         attributes = {} if is_class else getattr(value, "__dict__", {})
-        for name in sorted(self._names & attributes.keys()):
+        for name in sorted(names & attributes.keys()):
             if isinstance(value, nn.Module) and name in ("_parameters", "_buffers", "_modules"):
                 continue
             yield self._keep_entry(f"{label}.{name}", attributes, name)
@@ -223,12 +234,23 @@ def _package(value: Any) -> str:
 
 
 @functools.cache
-def _names_in(code: types.CodeType) -> frozenset[str]:
-    """The attributes and globals that code mentions, and its strings, which `getattr` may take."""
-    names = set(code.co_names)
-    for constant in code.co_consts:
-        if isinstance(constant, types.CodeType):
-            names |= _names_in(constant)
-        elif isinstance(constant, str) and constant.isidentifier():
-            names.add(constant)
-    return frozenset(names)
+def _names_in(code: types.CodeType) -> tuple[set[str], set[str]]:
+    """The attributes that code reads from `self`, and all other names that it mentions.
+
+    Its strings count too, as `getattr` may take them.
+    """
+    own: set[str] = set()
+    others: set[str] = set()
+    for before, instruction in itertools.pairwise(dis.get_instructions(code)):
+        value = instruction.argval
+        if isinstance(value, types.CodeType):
+            inner_own, inner_others = _names_in(value)
+            own, others = own | inner_own, others | inner_others
+        elif instruction.opcode in dis.hasname:
+            is_own = before.argval == "self" and instruction.opname in ("LOAD_ATTR", "LOAD_METHOD")
+            (own if is_own else others).add(value)
+        elif instruction.opcode in dis.hasconst:
+            others |= {
+                text for text in (value if type(value) is tuple else [value]) if type(text) is str
+            }
+    return own, others

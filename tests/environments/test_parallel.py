@@ -1,0 +1,107 @@
+import multiprocessing
+import os
+import signal
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import pytest
+import torch
+
+from alfcore import make_env, nest
+from alfcore.environments import ParallelAlfEnvironment, WorkerError
+from alfcore.specs import sample_from_spec
+from examples.cue_task import CueTask
+from tests.toys import Counter, assert_close, assert_same_weights, trained
+
+
+@pytest.fixture(autouse=True)
+def _nothing_is_left_behind():
+    yield
+    assert multiprocessing.active_children() == []
+
+
+@pytest.mark.parametrize("start_method", ["fork", "spawn"])
+def test_workers_give_the_trajectories_of_this_process(start_method):
+    def play(**options):
+        torch.manual_seed(0)
+        with make_env(
+            "Pendulum-v1", 5, seed=3, max_episode_steps=4, wrappers=[lambda env: env], **options
+        ) as env:
+            return nest.stack([env.step(sample_from_spec(env.action_spec(), 5)) for _ in range(12)])
+
+    assert_close(play(workers=2, start_method=start_method), play())
+
+
+def test_training_with_workers_is_the_same_run():
+    assert_same_weights(trained(CueTask, env_options={"workers": 2}), trained(CueTask))
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+def test_shared_memory_has_no_name_that_could_outlive_it():
+    with make_env(Counter, workers=1):
+        mapped = Path("/proc/self/maps").read_text().splitlines()
+    assert {line.endswith("(deleted)") for line in mapped if "/exchange" in line} == {True}
+
+
+def explode():
+    raise KeyError("boom")
+
+
+def hang():
+    time.sleep(600)
+
+
+def at_step_3(event):
+    return lambda: Counter(9, info=lambda count: event() if count == 3 else {})
+
+
+@pytest.mark.parametrize(
+    ("factory", "message"),
+    [
+        (explode, r"Environment 3 failed(.|\n)*in explode(.|\n)*KeyError: 'boom'"),
+        (at_step_3(explode), r"Environment 3 failed(.|\n)*in explode(.|\n)*KeyError: 'boom'"),
+        (
+            at_step_3(lambda: os.kill(os.getpid(), signal.SIGKILL)),
+            "environments 2, 3 died with exit code -9",
+        ),
+        (
+            at_step_3(hang),
+            r"timeout of 3 s. Environment 3(.|\n)*time.sleep\(600\)",
+        ),
+    ],
+)
+def test_a_failing_worker_is_an_error_that_says_where(factory, message):
+    def play():
+        env = ParallelAlfEnvironment([Counter] * 3 + [factory], workers=2, timeout=3)
+        for _ in range(5):
+            env.step(torch.zeros(4, dtype=torch.int64))
+
+    with pytest.raises(WorkerError, match=message):
+        play()
+
+
+def test_ctrl_c_during_a_step_ends_the_workers():
+    def interrupt():
+        os.kill(os.getpid(), signal.SIGINT)  # a terminal sends it to the whole group
+        os.kill(os.getppid(), signal.SIGINT)
+        time.sleep(600)
+
+    env = make_env(at_step_3(interrupt), workers=1)
+    previous = signal.signal(signal.SIGINT, signal.default_int_handler)
+    try:
+        with pytest.raises(KeyboardInterrupt):
+            [env.step(torch.zeros(1, dtype=torch.int64)) for _ in range(5)]
+    finally:
+        signal.signal(signal.SIGINT, previous)
+    with pytest.raises(RuntimeError, match="closed"):
+        env.reset()
+
+
+def test_workers_end_when_their_parent_is_killed():
+    program = "import alfcore, os\nenv = alfcore.make_env('CartPole-v1', 2, workers=2)\n"
+    program += "os.kill(os.getpid(), 9)"
+    # The workers hold the parent's output open, so this returns only once they have gone.
+    result = subprocess.run([sys.executable, "-c", program], capture_output=True, timeout=120)
+    assert (result.returncode, result.stderr) == (-9, b"")

@@ -1,0 +1,132 @@
+"""Small environments and algorithms whose right answers are plain to see."""
+
+import copy
+
+import gymnasium
+import numpy as np
+import torch
+from gymnasium import spaces
+
+import alfcore
+from alfcore import AlgStep, LossInfo, nest
+from alfcore.algorithms import PPO, Algorithm
+from alfcore.distributions import compute_log_probability, sample_action_distribution
+from alfcore.networks import ActorDistributionNetwork, Core
+from alfcore.ops import discounted_return
+from alfcore.specs import distributions_to_params
+
+
+class Counter(gymnasium.Env):
+    """Shows 0, 1, ..., `length` and ends. Each step pays 1."""
+
+    observation_space = spaces.Box(0, 1000, (1,))
+    action_space = spaces.Discrete(2)
+
+    def __init__(self, length=2, terminated=True, truncated=False, info=lambda count: {}):
+        self.length, self.ending, self.info = length, (terminated, truncated), info
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.count = 0
+        return self.observe(), self.info(0)
+
+    def step(self, action):
+        self.count += 1
+        ending = self.ending if self.count == self.length else (False, False)
+        return self.observe(), 1.0, *ending, self.info(self.count)
+
+    def observe(self):
+        return np.array([self.count], np.float32)
+
+
+class Echo(gymnasium.Env):
+    """Samples its observations, and refuses any action that is not in its space."""
+
+    def __init__(self, observation_space, action_space, length=5):
+        self.observation_space, self.action_space = copy.deepcopy((observation_space, action_space))
+        self.length, self.actions, self.observations = length, [], []
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.observation_space.seed(int(self.np_random.integers(2**31)))
+        self.count = 0
+        return self.observe(), {}
+
+    def step(self, action):
+        assert self.action_space.contains(action), action
+        self.actions.append(action)
+        self.count += 1
+        return self.observe(), self.np_random.normal(), False, self.count == self.length, {}
+
+    def observe(self):
+        self.observations.append(self.observation_space.sample())
+        return self.observations[-1]
+
+
+class Adder(Core):
+    """h += x."""
+
+    def __init__(self, spec):
+        super().__init__(spec, spec, spec)
+
+    def step(self, inputs, state):
+        return state + inputs, state + inputs
+
+
+class Reinforce(Algorithm):
+    """An algorithm as a user would write it."""
+
+    def build(self):
+        self.actor = ActorDistributionNetwork(
+            self.observation_spec, self.action_spec, hidden_sizes=[8]
+        )
+
+    def rollout_step(self, time_step, state):
+        return AlgStep(sample_action_distribution(self.actor(time_step.observation)[0]))
+
+    def train_step(self, experience, state):
+        steps = experience.time_step
+        returns = discounted_return(
+            steps.reward, 0 * steps.reward, steps.step_type, steps.discount, 0.9
+        )
+        log_prob = compute_log_probability(self.actor(steps.observation)[0], experience.action)
+        return AlgStep(info=LossInfo({"policy": -log_prob * returns * self.scale()}))
+
+    def scale(self):
+        return 1.0
+
+
+def build(algorithm, env, **options):
+    return algorithm(env.observation_spec(), env.action_spec(), **options)
+
+
+def small_ppo(env, **options):
+    return build(
+        PPO,
+        env,
+        **{"unroll_length": 8, "epochs": 2, "batch_size": 8, "hidden_sizes": [8], "memory_size": 8}
+        | options,
+    )
+
+
+def trained(source="CartPole-v1", make=small_ppo, steps=64, env_options=None, **options):
+    """The finished run of a small agent in two copies of an environment."""
+    with alfcore.make_env(source, 2, seed=0, **env_options or {}) as env:
+        return alfcore.train(
+            make(env), env, steps, **{"progress": False, "compile": False} | options
+        )
+
+
+def assert_close(actual, expected, tolerance=0.0):
+    actual, expected = distributions_to_params((actual, expected))
+    nest.assert_same_structure(actual, expected)
+    for (path, one), other in zip(
+        nest.flatten_with_path(actual), nest.flatten(expected), strict=True
+    ):
+        torch.testing.assert_close(
+            one, other, atol=tolerance, rtol=tolerance, msg=f"{path}: {{}}".format
+        )
+
+
+def assert_same_weights(one, other, tolerance=0.0):
+    assert_close(one.algorithm.state_dict(), other.algorithm.state_dict(), tolerance)
