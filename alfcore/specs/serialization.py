@@ -64,8 +64,9 @@ def _decode(node: Any) -> Any:
                 raise ValueError(f"{name!r} is not a dtype")
             if "bounds" not in rest:
                 return TensorSpec(shape, dtype)
+            bounds: Any = rest["bounds"]
             kind = float if dtype.is_floating_point else None
-            return BoundedTensorSpec(shape, dtype, *(np.array(b, kind) for b in rest["bounds"]))
+            return BoundedTensorSpec(shape, dtype, *(np.array(b, kind) for b in bounds))
         case {"distribution": name, "settings": settings, "parameters": parameters}:
             families = {_family_name(family): family for family in registered_families()}
             if name not in families:

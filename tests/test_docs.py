@@ -1,0 +1,37 @@
+"""The Python blocks of the docs and the examples run, at a small size."""
+
+import re
+from pathlib import Path
+
+import pytest
+
+import alfcore
+from examples import cue_task
+
+ROOT = Path(__file__).parent.parent
+
+
+@pytest.fixture(autouse=True)
+def _small(monkeypatch, tmp_path):
+    train, evaluate = alfcore.train, alfcore.evaluate
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(
+        alfcore, "train", lambda agent, env, steps, **k: train(agent, env, 500, **k)
+    )
+    monkeypatch.setattr(alfcore, "evaluate", lambda agent, env, episodes: evaluate(agent, env, 2))
+
+
+@pytest.mark.parametrize(
+    "page", [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))], ids=lambda p: p.name
+)
+def test_a_pages_code_runs_and_its_links_lead_somewhere(page):
+    text, namespace = page.read_text(encoding="utf-8"), {"__name__": "page"}
+    for block in re.findall(r"```python\n(.*?)```", text, re.DOTALL):
+        exec(compile(block.replace("10_000\n", "500\n"), page.name, "exec"), namespace)
+    for target in re.findall(r"\]\(([\w./-]+)", text):
+        assert (page.parent / target).exists()
+
+
+def test_the_example_runs(capsys):
+    cue_task.main()
+    assert "success" in capsys.readouterr().out
