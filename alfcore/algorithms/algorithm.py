@@ -27,12 +27,13 @@ class _BuiltFromSeed(abc.ABCMeta):
         seed = options.get("seed", getattr(cls, "seed", 0))
         with seeded(check_option("seed", seed, Whole)):
             algorithm: Built = abc.ABCMeta.__call__(cls, *args, **options).eval()
+        vars(algorithm)["_is_built"] = True
         return algorithm
 
 
 @dataclass_transform(eq_default=False)
 class _Declared(nn.Module, metaclass=_BuiltFromSeed):
-    """Tells type checkers that annotated attributes are constructor arguments."""
+    """A module whose annotated attributes are its options, to type checkers too."""
 
     def __init_subclass__(cls) -> None:
         # `learning_rate = 0.1` in a subclass changes the default; the option stays scheduled.
@@ -41,6 +42,15 @@ class _Declared(nn.Module, metaclass=_BuiltFromSeed):
             if isinstance(inherited, Scheduled) and not isinstance(value, Scheduled):
                 setattr(cls, name, option := Scheduled(value, inherited.accepts))
                 option.__set_name__(cls, name)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        # Networks and phases have copied the value, so a new one would be ignored in silence.
+        if "_is_built" in vars(self) and name in vars(self)["options"] and name in vars(self):
+            raise AttributeError(
+                f"{name} is fixed once {type(self).__name__} is built. Pass it to the constructor; "
+                "only Scheduled options change later."
+            )
+        super().__setattr__(name, value)
 
 
 class Algorithm(_Declared):

@@ -4,11 +4,11 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from alfcore import nest
 from alfcore.nest import Nest
-from alfcore.networks.network import Network, batch_dims
+from alfcore.networks.network import Network, as_network, batch_dims
 from alfcore.networks.weights import Weights
 from alfcore.options import Count, check_option
 from alfcore.specs import extract_spec
@@ -19,11 +19,22 @@ from alfcore.specs.values import clipped_zeros
 class Ensemble(Network):
     """`size` stateless networks from `make_member`, each with its own initial weights.
 
-    All read the same inputs. The members' axis follows the batch: `[B, size, ...]`.
+    All read the same inputs. The members' axis follows the batch: `[B, size, ...]`. Members that
+    are plain modules need `input_spec`.
     """
 
-    def __init__(self, make_member: Callable[[], Network], size: int) -> None:
-        members = [make_member() for _ in range(check_option("size", size, Count))]
+    def __init__(
+        self, make_member: Callable[[], nn.Module], size: int, input_spec: Nest = None
+    ) -> None:
+        modules = [make_member() for _ in range(check_option("size", size, Count))]
+        if input_spec is None and not isinstance(modules[0], Network):
+            raise ValueError(f"An Ensemble of {type(modules[0]).__name__} needs an input_spec.")
+        members = [as_network(module, input_spec) for module in modules]
+        tensors = [Weights(member).read() for member in members]
+        if len({id(tensor) for own in tensors for tensor in own}) < sum(map(len, tensors)):
+            raise ValueError(
+                "The members of an Ensemble share a module. Put it before the Ensemble."
+            )
         if nest.flatten(members[0].state_spec):
             raise ValueError("The members of an Ensemble keep no state. Put the memory before it.")
         super().__init__(members[0].input_spec)
@@ -34,7 +45,7 @@ class Ensemble(Network):
         )
         # The first member lends its code, and holds the weights of all, stacked.
         self.members = members[0].train()
-        for same in zip(*(Weights(member).read() for member in members), strict=True):
+        for same in zip(*tensors, strict=True):
             same[0].data = torch.stack([tensor.detach() for tensor in same])
 
     def forward(

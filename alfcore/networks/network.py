@@ -90,12 +90,31 @@ def device_of(module: nn.Module) -> torch.device:
 
 @contextmanager
 def mode(module: nn.Module, *, training: bool) -> Iterator[None]:
-    """Put a module in train or eval mode inside the block."""
-    if module.training == training:
+    """Put a module in train or eval mode inside the block.
+
+    A part whose parameters are all frozen, such as a target or a pretrained encoder, stays in eval.
+    """
+    parts = list(module.modules())
+    before = [part.training for part in parts]
+    if not training and not any(before):
         yield
         return
     module.train(training)
+    if training:
+        _rest_frozen_parts(module)
     try:
         yield
     finally:
-        module.train(not training)
+        module.train(before[0])
+        for part, was_training in zip(parts, before, strict=True):
+            if part.training != was_training:
+                part.training = was_training
+
+
+def _rest_frozen_parts(module: nn.Module) -> set[bool]:
+    """Returns the values of `requires_grad` that occur in `module`."""
+    found = {p.requires_grad for p in module._parameters.values() if p is not None}
+    found = found.union(*map(_rest_frozen_parts, module.children()))
+    if found == {False}:
+        module.eval()
+    return found

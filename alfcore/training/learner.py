@@ -1,7 +1,8 @@
 """Carrying out the phases that an algorithm declares."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from functools import partial
 from typing import NamedTuple
 
@@ -84,6 +85,7 @@ class PhaseRunner:
         groups = [_trained_parameters(algorithm, update) for update in phase.updates]
         self.names = [list(group) for group in groups]
         self._weights = [Weights(algorithm, list(group.values())) for group in groups]
+        self._buffers = Weights(algorithm, list(algorithm.buffers()))
         self._rules = [update.rule for update in phase.updates]
         self.states = [
             r.initial_state(w.read()) for r, w in zip(self._rules, self._weights, strict=True)
@@ -105,7 +107,7 @@ class PhaseRunner:
             experience = phase.preprocess(experience)
         if not self.updates:
             _require_experience(experience)
-        with mode(self._algorithm, training=True):
+        with mode(self._algorithm, training=True), self._keeping_buffers_finite():
             for windows in phase.source.batches(experience):
                 if not (records and self.find.enabled and self.apply.enabled):
                     self.find.refresh()
@@ -168,6 +170,18 @@ class PhaseRunner:
             self.phase.after_update()
         return ()
 
+    @contextmanager
+    def _keeping_buffers_finite(self) -> Iterator[None]:
+        """A failed update has already written to buffers, such as BatchNorm's. Repair those."""
+        saved = [buffer.clone() for buffer in self._buffers.read()]
+        try:
+            yield
+        except FloatingPointError:
+            for buffer, good in zip(self._buffers.read(), saved, strict=True):
+                if not buffer.isfinite().all():
+                    buffer.copy_(good)
+            raise
+
     def _non_finite(self, record: dict[str, float]) -> str | None:
         for name, value in record.items():
             if not math.isfinite(value) and (name.startswith("loss/") or name == "gradient_norm"):
@@ -182,7 +196,10 @@ class PhaseRunner:
         if noise is None:
             return "debug=True finds where that starts."
         noise.restore()
-        inputs = {"experience": windows.cut(experience), "weights": self._algorithm.state_dict()}
+        inputs = {
+            "experience": windows.cut(experience),
+            "weights": dict(self._algorithm.named_parameters()),
+        }
         return debugging.first_non_finite(inputs, lambda: self.find(experience, windows))
 
 

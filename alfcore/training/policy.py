@@ -56,11 +56,10 @@ class Policy:
         if self._prev_action is not None:
             step_type = torch.full_like(time_step.step_type, StepType.MID)
             time_step = time_step._replace(step_type=step_type, prev_action=self._prev_action)
-        with contextlib.ExitStack() as stack:
-            if self.algorithm.training:
-                stack.enter_context(mode(self.algorithm, training=False))
-            if self._seeds is not None:
-                stack.enter_context(seeded(int(self._seeds.integers(2**63)), self._device))
+        noise: contextlib.AbstractContextManager[None] = contextlib.nullcontext()
+        if self._seeds is not None:
+            noise = seeded(int(self._seeds.integers(2**63)), self._device)
+        with noise, mode(self.algorithm, training=False):
             action, self._state, _ = self._act(time_step.to(self._device), self._state)
         self._prev_action = clip_to_spec(action, action_spec)
         return nest.map_structure(_to_gym, self._prev_action)

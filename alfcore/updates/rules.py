@@ -61,6 +61,10 @@ class Objective:
 
     def gradient(self) -> list[Tensor]:
         """The gradient of the loss at the current parameters."""
+        if frozen := [
+            n for n, p in zip(self._names, self.parameters, strict=True) if not p.requires_grad
+        ]:
+            raise ValueError(f"{frozen} were frozen during the run. Freeze them between runs.")
         loss, _ = self()
         gradients: Sequence[Any] = [None] * len(self.parameters)
         if loss.requires_grad:

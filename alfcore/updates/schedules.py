@@ -66,14 +66,18 @@ class Dial(nn.Module):
 
     def __init__(self, name: str, accepts: Any) -> None:
         super().__init__()
-        self.name, self.accepts, self.progress = name, accepts, 0.0
-        self.setting: float | Schedule = 0.0
+        self._name, self._accepts, self._progress = name, accepts, 0.0
+        self._setting: float | Schedule = 0.0
         self.register_buffer("value", torch.zeros(()))
 
+    def set(self, setting: float | Schedule) -> None:
+        self._setting = setting
+        self.turn(self._progress)
+
     def turn(self, progress: float) -> None:
-        value = self.setting(progress) if callable(self.setting) else self.setting
-        self.value.fill_(check_option(self.name, value, self.accepts))
-        self.progress = progress
+        value = self._setting(progress) if callable(self._setting) else self._setting
+        self.value.fill_(check_option(self._name, value, self._accepts))
+        self._progress = progress
 
 
 class Scheduled:
@@ -96,12 +100,11 @@ class Scheduled:
     def __get__(self, module: nn.Module | None, owner: type) -> Any:
         return self if module is None else getattr(module, self._dial).value
 
-    def __set__(self, module: nn.Module, setting: "float | Schedule | Scheduled") -> None:
+    def __set__(self, module: nn.Module, setting: "float | Tensor | Schedule | Scheduled") -> None:
         if not hasattr(module, self._dial):
             module.add_module(self._dial, Dial(self._name, self.accepts))
-        dial = getattr(module, self._dial)
-        dial.setting = check_option(self._name, setting, self.option.annotation)
-        dial.turn(dial.progress)
+        given = setting.item() if isinstance(setting, Tensor) else setting  # as `rate *= 0.5` gives
+        getattr(module, self._dial).set(check_option(self._name, given, self.option.annotation))
 
 
 def set_progress(module: nn.Module, progress: float) -> None:

@@ -39,6 +39,11 @@ def test_a_scheduled_option_is_a_tensor_that_follows_its_setting():
     assert (clip, twin.clip, PPO(*SPECS).clip) == (0.25, 0.5, 0.2)
     agent.clip = lambda progress: 4 * progress
     assert clip == 2
+    agent.clip *= 0.5
+    set_progress(agent, 1)
+    assert clip == 1
+    with pytest.raises(AttributeError, match="epochs is fixed once Slow is built"):
+        agent.epochs = 3
     with pytest.raises(ValueError, match="clip must be a number of at least 0"):
         agent.clip = LinearSchedule(0, -1)
 

@@ -209,3 +209,12 @@ def test_an_ensemble_equals_its_members(name):
             [p.grad for p in member.parameters()],
             1e-4,
         )
+
+
+def test_an_ensemble_takes_plain_modules_but_none_that_members_share():
+    ensemble = networks.Ensemble(lambda: nn.Linear(4, 2), 3, input_spec=TensorSpec(4))
+    assert ensemble(torch.zeros(5, 6, 4))[0].shape == (5, 6, 3, 2)
+    shared = nn.Linear(4, 4)
+    with pytest.raises(ValueError, match="share a module"):
+        networks.Ensemble(lambda: networks.ValueNetwork(TensorSpec(4), encoders=shared), 3)
+    assert shared.weight.shape == (4, 4)

@@ -176,6 +176,28 @@ def test_plain_modules_act_in_eval_mode_and_train_in_train_mode():
     assert encoder[0].num_batches_tracked == run.learner.updates
 
 
+def test_a_frozen_encoder_stays_in_eval_mode():
+    encoder = nn.BatchNorm1d(4).requires_grad_(False)
+    trained(make=partial(small_ppo, encoders=encoder))
+    assert encoder.num_batches_tracked == 0
+
+
+def test_freezing_during_a_run_is_refused_by_name():
+    with pytest.raises(ValueError, match="value_head.linear.weight.* frozen during the run"):
+        trained(log_every=1, callbacks=[lambda run: run.algorithm.value_head.requires_grad_(False)])
+
+
+def test_a_failed_update_leaves_batch_norm_finite():
+    class Spoiler(nn.Module):
+        def forward(self, inputs):
+            return inputs * torch.nan if self.training else inputs
+
+    norm = nn.BatchNorm1d(4)
+    with pytest.raises(FloatingPointError):
+        trained(make=partial(small_ppo, encoders=nn.Sequential(Spoiler(), norm)))
+    assert norm.running_mean.isfinite().all()
+
+
 class Unstable(Reinforce):
     def scale(self):
         return (3.5 - self.learning_rate * 1000).log()

@@ -1,5 +1,6 @@
 """Tracing and its guards. Graphs are run as they were traced, which spares the C++ compiler."""
 
+import argparse
 import itertools
 import random
 import time
@@ -41,6 +42,7 @@ def graphs(monkeypatch):
 SETTINGS = {"scale": 1.0}
 CALLS = 0
 TICKS = itertools.count()
+args = argparse.Namespace(scale=1.0)
 config = types.SimpleNamespace(scale=1.0)
 
 
@@ -68,7 +70,7 @@ def short(scale, env, **options):
     def build_it(self):
         Reinforce.build(self)
         self.calls, self.log, self.factor, self.array = 0, [], 1.0, np.ones(1)
-        self.rng = np.random.default_rng(0)
+        self.rng, self.tally = np.random.default_rng(0), torch.zeros(())
 
     methods = {
         "scale": scale,
@@ -99,6 +101,7 @@ def both_ways(scale, **options):
         (lambda self: np.random.rand(), "numpy's global generator"),
         (lambda self: float(random.random() < 0.9), "the random module"),
         (lambda self: self.rng.normal(), "it changes Short.rng"),
+        (lambda self: self.tally.add_(1).clone(), "it changes Short.tally"),
         (branch, r"needs a tensor's value in Python at .*test_tracing.py:\d+"),
         (lambda self: self.learning_rate.item(), "needs a tensor's value"),
         (lambda self: float(self.learning_rate.numpy()), "train_step runs eagerly"),
@@ -159,6 +162,12 @@ def closure():
             lambda agent, new: setattr(config, "scale", new),
             "config.scale",
         ),
+        (lambda self: args.scale, lambda agent, new: setattr(args, "scale", new), "args.scale"),
+        (
+            lambda self: getattr(self, "late", 1.0),
+            lambda agent, new: new < 0 and setattr(agent, "late", new),
+            "attributes of Short",
+        ),
         closure(),
     ],
 )
@@ -169,6 +178,83 @@ def test_a_python_value_that_changes_later_is_never_trained_on_frozen(scale, cha
     with pytest.warns(CompileWarning, match=f"{name} changed during the run"):
         eager_run, run = both_ways(scale, callbacks=[callback])
     assert_same_weights(run, eager_run, 1e-6)
+
+
+class ByData(torch.optim.Optimizer):
+    def __init__(self, parameters, lr):
+        super().__init__(parameters, {"lr": lr})
+
+    def step(self):
+        [group] = self.param_groups
+        for parameter in group["params"]:
+            parameter.data.add_(parameter.grad, alpha=-group["lr"])
+            parameter.data = parameter.data.clamp(-0.5, 0.5)
+
+
+def test_writes_through_data_and_swaps_of_buffers_are_traced():
+    class Shifting(A2C):
+        def build(self):
+            super().build()
+            self.register_buffer("a_now", torch.zeros(()))
+            self.register_buffer("b_before", torch.zeros(()))
+
+        def after_update(self):
+            self.b_before, self.a_now = self.a_now, self.a_now + 1
+
+    make = partial(build, Shifting, optimizer=ByData, learning_rate=0.1)
+    assert_same_weights(trained(make=make, compile=True), trained(make=make), 1e-5)
+
+
+class Hooked(A2C):
+    def build(self):
+        super().build()
+        self.value_head.linear.weight.register_hook(torch.zeros_like)
+
+
+class Penalised(A2C):
+    memory = "gru"
+
+    def loss(self, experience, estimates):
+        weight = self.critic.core.from_state.weight
+        [slope] = torch.autograd.grad(estimates.value.sum(), weight, create_graph=True)
+        return super().loss(experience, estimates).with_losses(penalty=slope.square().sum())
+
+
+class TwoFaced(A2C):
+    def after_update(self):
+        self.value_head.linear.bias.add_(0.0 if torch.compiler.is_compiling() else 0.001)
+
+    def loss(self, experience, estimates):
+        value = estimates.value * (0.9 if torch.compiler.is_compiling() else 1.0)
+        return super().loss(experience, estimates._replace(value=value))
+
+
+@pytest.mark.parametrize(
+    ("kind", "reason"),
+    [
+        (Hooked, "gradient hook"),
+        (Penalised, "second derivatives through memory"),
+        (TwoFaced, "its graph (gave other results|wrote other values)"),
+    ],
+)
+def test_what_a_graph_would_get_wrong_runs_eagerly(kind, reason):
+    with pytest.warns(CompileWarning, match=reason):
+        run = trained(make=partial(build, kind), compile=True)
+    assert not run.compiled[f"{kind.__name__}.train_step"]
+    assert_same_weights(run, trained(make=partial(build, kind)), 1e-4)
+
+
+def test_a_core_that_borrows_parameters_trains_them():
+    class Borrowing(A2C):
+        memory = Adder
+
+        def build(self):
+            super().build()
+            self.gain = nn.Parameter(torch.tensor(0.5))
+            self.critic.core.step = lambda inputs, state: (self.gain * state + inputs,) * 2
+
+    make = partial(build, Borrowing)
+    assert_same_weights(trained(make=make, compile=True), trained(make=make), 1e-4)
 
 
 def test_what_no_step_reads_may_change_freely():

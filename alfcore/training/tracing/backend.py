@@ -55,7 +55,7 @@ class Graph:
         from torch.utils._python_dispatch import _disable_current_modes
 
         def run(*tensors: Tensor) -> list[Tensor]:
-            with _TensorsAsScalars():
+            with _TraceableForms():
                 return list(function(*tensors))
 
         # An outer trace may be under way, of which this one must not become a part.
@@ -81,7 +81,7 @@ class Graph:
 
         used, outputs = self._used, self._outputs
         examples: list[Any] = [_blank_like(self._inputs[position]) for position in used]
-        if not self.written and all(position < len(self._inputs) for position in outputs):
+        if all(node.op != "call_function" for node in self._module.graph.nodes):
             return lambda inputs: [inputs[position] for position in outputs]
         with torch.no_grad(), _tracing_flags():
             compiled = torch._inductor.compile(self._module, examples, dict(_INDUCTOR_OPTIONS))
@@ -180,11 +180,15 @@ def _tracing_flags() -> Iterator[None]:
         torch.compiler._is_compiling_flag, Distribution._validate_args = before
 
 
-class _TensorsAsScalars(TorchFunctionMode):
-    """Lets optimizers pass a tensor as `alpha=` or `value=`, which torch would read as a number."""
+class _TraceableForms(TorchFunctionMode):
+    """Rewrites what optimizers and users commonly do, but a trace would miss or refuse."""
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = dict(kwargs or {})
+        if getattr(func, "__self__", None) is vars(torch._C.TensorBase)["data"]:
+            alias = args[0].detach()
+            return alias.copy_(args[1].detach()) if len(args) > 1 else alias
+        # torch reads a tensor that is given as `alpha=` or `value=` into a number.
         if getattr(func, "__name__", "").rstrip("_") in ("add", "sub", "addcmul", "addcdiv"):
             for name in ("alpha", "value"):
                 if isinstance(kwargs.get(name), Tensor):
@@ -195,6 +199,10 @@ class _TensorsAsScalars(TorchFunctionMode):
 def reads_a_value(error: Exception) -> bool:
     """Whether a trace failed because the function needs to know what is in a tensor."""
     return type(error).__name__ in ("DataDependentOutputException", "DynamicOutputShapeException")
+
+
+def has_gradient_hooks(tensor: Tensor) -> bool:
+    return bool(tensor._backward_hooks)
 
 
 def version_of(tensor: Tensor) -> int:

@@ -15,19 +15,17 @@ from alfcore.nest import Nest
 from alfcore.networks.weights import Weights
 from alfcore.specs.distribution_spec import flatten_params, params_packer
 from alfcore.training.tracing import backend
+from alfcore.training.tracing.audit import UnfaithfulError, audit
 from alfcore.training.tracing.loop import opaque_scans
 from alfcore.training.tracing.watch import Watch
 
 _MAX_VARIANTS = 4
 _form = operator.attrgetter("shape", "dtype", "is_cpu")
+_weight_form = operator.attrgetter("shape", "dtype", "is_cpu", "requires_grad")
 
 
 class CompileWarning(UserWarning):
     """Something that was to be compiled runs eagerly. The results are right, but come slower."""
-
-
-class _FrozenValueError(Exception):
-    """A graph would not do what the function does."""
 
 
 def can_compile() -> bool:
@@ -74,9 +72,11 @@ class Compiled:
         if not self.enabled:
             return
         self._tensors = self._weights.read()
-        if (form := list(map(_form, self._tensors))) != self._weights_form:
+        if (form := list(map(_weight_form, self._tensors))) != self._weights_form:
             self._weights_form, self._programs = form, {}
-        if self._watch and (changed := self._watch.changed()):
+        if any(map(backend.has_gradient_hooks, self._tensors)):
+            self._give_up("a parameter has a gradient hook, which a graph would leave out")
+        elif self._watch and (changed := self._watch.changed()):
             self._give_up(
                 f"{changed} changed during the run, and compiled code would keep the old value. "
                 "Make it a Scheduled option or a buffer"
@@ -109,25 +109,26 @@ class Compiled:
 
     def _compile(self, arguments: Nest) -> "_Program":
         if len(self._programs) == _MAX_VARIANTS:
-            raise _FrozenValueError("its arguments keep changing in shape, or hold Python values")
+            raise UnfaithfulError("its arguments keep changing in shape, or hold Python values")
         start, roots = time.perf_counter(), [self._module, *self._runs]
         roots += [leaf for leaf in flatten_params(arguments) if not isinstance(leaf, Tensor)]
-        watch = Watch(roots, generators=True)
+        watch = Watch(roots, tracing=True)
         try:
             # What no watch can see, such as the clock or a fresh generator, makes traces differ.
             program, again = (_Program(self._function, self._weights, arguments) for _ in range(2))
             if changed := watch.changed():
-                raise _FrozenValueError(
+                raise UnfaithfulError(
                     f"it changes {changed}, which compiled code would do only once. Keep what "
                     "changes in the state or a buffer, and draw random numbers from torch"
                 )
         finally:
             watch.undo()
         if not program.equals(again):
-            raise _FrozenValueError(
+            raise UnfaithfulError(
                 "two traces of it differ, so it reads a Python value that changes"
             )
         program.compile()
+        audit(self._function, arguments, program, self._weights)
         self._watch = Watch(roots)
         self.seconds += time.perf_counter() - start
         return program
@@ -148,11 +149,12 @@ class _Program:
             before, own = flatten_params(traced), list(given)
             with weights.replaced(own):
                 result = function(*traced)
-                for old, new in zip(own, weights.read(), strict=True):
-                    if new is not old:  # `self.buffer = ...` is a write as well
-                        old.copy_(new)
+                # `self.buffer = ...` is a write as well. The new value may be another's old one.
+                pairs = zip(own, weights.read(), strict=True)
+                for old, new in [(old, new.clone()) for old, new in pairs if new is not old]:
+                    old.copy_(new)
             if list(map(id, before)) != list(map(id, flatten_params(traced))):
-                raise _FrozenValueError("it replaces a value inside one of its arguments")
+                raise UnfaithfulError("it replaces a value inside one of its arguments")
             results = flatten_params(result)
             self._pack_result = params_packer(result)
             self._constants = [(i, r) for i, r in enumerate(results) if not isinstance(r, Tensor)]
@@ -180,7 +182,7 @@ class _Program:
 
 
 def _reason(error: Exception) -> str:
-    if isinstance(error, _FrozenValueError):
+    if isinstance(error, UnfaithfulError):
         return str(error)
     libraries = (str(Path(torch.__file__).parent), str(Path(__file__).parent))
     frames = [

@@ -51,15 +51,17 @@ class _Body:
 
         example = [*self.weights, *(sequence[0] for sequence in self.sequences), *self.state]
         self.forward = Graph(step, example)
-        # The backward pass runs the step again, which noise or a write would make differ.
-        self.is_repeatable = not (self.forward.is_random or self.forward.written)
+        # The backward pass runs the step again, which noise or a write would make differ. And it
+        # has gradients only for the core's own weights.
+        borrows = any(tensor.requires_grad for tensor in self.forward.captured)
+        self.can_loop = not (self.forward.is_random or self.forward.written or borrows)
         self.wants_gradient = [
             (tensor.requires_grad or position >= len(example) - len(self.state))
             and tensor.is_floating_point()
             for position, tensor in enumerate(example)
         ]
         self.backward = None
-        if self.is_repeatable and torch.is_grad_enabled():
+        if self.can_loop and torch.is_grad_enabled():
             cotangents = [
                 example[0].new_empty(s, dtype=d) for s, d in self.results if d.is_floating_point
             ]
@@ -178,8 +180,9 @@ class _Scan(torch.autograd.Function):
         return *outputs, *(state[-1].clone() for state in states)
 
     @staticmethod
-    @torch.autograd.function.once_differentiable
     def backward(ctx: Any, *cotangents: Tensor) -> tuple[Tensor | None, ...]:
+        if torch.is_grad_enabled():
+            raise NotImplementedError("second derivatives through memory need @eager")
         body = ctx.body
         weights, sequences, initial, states = _split(
             ctx.saved_tensors, (*body.sizes, body.sizes[2])
@@ -203,7 +206,7 @@ def opaque_scans() -> Iterator[list[_Body]]:
     def loop(core: Core, inputs: Nest, state: Nest, first: Tensor | None) -> tuple[Nest, Nest]:
         with _using(python_loop):
             body = _Body(core, inputs, state, first)
-            if not body.is_repeatable:
+            if not body.can_loop:
                 return python_loop(core, inputs, state, first)
         bodies.append(_BODIES.setdefault(body.key, body))
         tensors = *body.weights, *body.sequences, *body.state

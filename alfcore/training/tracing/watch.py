@@ -21,10 +21,11 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from alfcore.training.tracing.backend import version_of
 from alfcore.updates.schedules import Dial
 
 _LIBRARIES = {"torch", "numpy", "tree", "gymnasium", *sys.stdlib_module_names}
-_ALWAYS_CALLED = {"forward", "__call__", "__getitem__"}
+_ALWAYS_CALLED = {"forward", "backward", "__call__", "__getitem__"}
 _MISSING = object()
 
 
@@ -39,10 +40,12 @@ class _Place(NamedTuple):
 class Watch:
     """The Python values that the functions and objects in `roots` can read, as they are now.
 
-    With `generators=True` it watches the global generators of numpy and `random` as well.
+    With `tracing=True` it also watches what may change between calls but not during a trace: the
+    global generators of numpy and `random`, and tensors that are no module's parameter or buffer.
     """
 
-    def __init__(self, roots: Iterable[Any], *, generators: bool = False) -> None:
+    def __init__(self, roots: Iterable[Any], *, tracing: bool = False) -> None:
+        self._tracing = tracing
         roots, known = list(roots), 0
         self._mentions = {("", name) for name in _ALWAYS_CALLED}
         """Pairs of a class's name, or "" for any object, and an attribute that code reads."""
@@ -56,7 +59,7 @@ class Watch:
                 if id(value) not in self._seen:
                     self._seen[id(value)] = value
                     queue.extend(self._visit(label, value))
-        if generators:
+        if tracing:
             self._keep("numpy's global generator", np.random.get_state, np.random.set_state)
             self._keep("the generator of the random module", random.getstate, random.setstate)
         self._places.sort(key=lambda place: place.is_summary)
@@ -87,6 +90,9 @@ class Watch:
     def _visit(self, label: str, value: Any) -> Iterator[tuple[str, Any]]:
         """Add the places that `value` has, and give what it refers to."""
         match value:
+            case Tensor() if self._tracing and not value.requires_grad:
+                undo = functools.partial(value.copy_, value.clone())
+                self._places.append(_Place(label, functools.partial(version_of, value), undo))
             case Tensor() | Dial() | str() | bytes() | int() | float() | None:
                 pass  # the graph reads tensors afresh
             case types.MethodType():
@@ -159,9 +165,7 @@ class Watch:
     def _visit_object(self, label: str, value: Any) -> Iterator[tuple[str, Any]]:
         is_class, is_module = isinstance(value, type), isinstance(value, types.ModuleType)
         is_layer = isinstance(value, nn.Module | torch.optim.Optimizer)
-        if _package(value) in _LIBRARIES and not (
-            is_layer or isinstance(value, types.SimpleNamespace)
-        ):
+        if _package(value) in _LIBRARIES and (is_class or is_module):
             return
         kinds = () if is_module else (value if is_class else type(value)).__mro__
         owners = {"", *(kind.__name__ for kind in kinds)}
@@ -184,7 +188,15 @@ class Watch:
                         f"{kind.__name__}.{name}", read, functools.partial(setattr, kind, name)
                     )
         attributes = {} if is_class else getattr(value, "__dict__", {})
-        for name in sorted(names & attributes.keys()):
+        present = names.intersection(attributes)
+
+        def forget_new() -> None:
+            for name in names.intersection(attributes) - present:
+                del attributes[name]
+
+        read_names = functools.partial(names.intersection, attributes)
+        self._places.append(_Place(f"the attributes of {label}", read_names, forget_new))
+        for name in sorted(present):
             if isinstance(value, nn.Module) and name in ("_parameters", "_buffers", "_modules"):
                 continue
             yield self._keep_entry(f"{label}.{name}", attributes, name)
