@@ -37,14 +37,15 @@ R = TypeVar("R")
 
 @dataclass(frozen=True)
 class Range:
-    """The numbers that an option takes, as in `Annotated[float, Range(0, 1)]`."""
+    """The finite numbers that an option takes, as in `Annotated[float, Range(0, 1)]`."""
 
     low: float
     high: float = math.inf
     excludes_low: bool = False
 
     def __contains__(self, value: float) -> bool:
-        return self.low <= value <= self.high and not (self.excludes_low and value == self.low)
+        is_excluded = not math.isfinite(value) or (self.excludes_low and value == self.low)
+        return self.low <= value <= self.high and not is_excluded
 
     def __str__(self) -> str:
         if self.high < math.inf:

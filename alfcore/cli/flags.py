@@ -40,6 +40,15 @@ def flag_group(
     )
 
 
+def refuse_repeats(arguments: Sequence[str]) -> None:
+    """The parser would keep the last use of a flag, and drop the others' values in silence."""
+    flags = [
+        word.partition("=")[0].replace("_", "-") for word in arguments if word.startswith("--")
+    ]
+    if repeated := next((flag for flag in flags if flags.count(flag) > 1), None):
+        raise ValueError(f"{repeated} is given twice. Give it once, with all its values after it.")
+
+
 def _flag_type(name: str, option: Option) -> Any:
     if option.annotation is bool:
         return bool
@@ -58,10 +67,16 @@ def _flag_type(name: str, option: Option) -> Any:
         nargs, metavar, read = 1, "|".join(forms), lambda words: _read(words[0], option.annotation)
     else:
         return None
+
+    def parse(words: list[str]) -> Any:
+        if nargs == "*" and words == ["none"]:
+            return None if type(None) in choices else ()
+        return check_option(name, read(words), option.annotation)
+
     spec = PrimitiveConstructorSpec(
         nargs,
         metavar,
-        instance_from_str=lambda words: check_option(name, read(words), option.annotation),
+        instance_from_str=parse,
         is_instance=lambda _: True,
         str_from_instance=_write,
     )

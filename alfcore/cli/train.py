@@ -9,7 +9,7 @@ import tyro
 
 import alfcore.algorithms
 from alfcore.algorithms import Algorithm
-from alfcore.cli.flags import flag_group
+from alfcore.cli.flags import flag_group, refuse_repeats
 from alfcore.environments import make_env
 from alfcore.environments.factory import import_object
 from alfcore.options import suggest
@@ -31,6 +31,7 @@ def main(arguments: Sequence[str]) -> int:
     if not arguments or arguments[0].startswith("-"):
         return _overview(asked=list(arguments[:1]) in (["-h"], ["--help"]))
     kind = _find_algorithm(arguments[0])
+    refuse_repeats(arguments)
     flags = _parse(kind, arguments)
     run, seed = vars(flags.run), flags.run.seed
     with make_env(flags.env, seed=seed, **vars(flags.environment)) as env:

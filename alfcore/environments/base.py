@@ -19,6 +19,9 @@ class AlfEnvironment(abc.ABC):
     ignored. A subclass defines `_reset` and `_step`, and never writes to a tensor it has returned.
     """
 
+    auto_reset = True
+    """Whether FIRST follows LAST, as training and evaluation need."""
+
     def __init__(
         self,
         observation_spec: Nest,

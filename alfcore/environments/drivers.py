@@ -1,12 +1,14 @@
 """What steps Gymnasium environments: it reads actions from an `Exchange` and writes steps to it."""
 
+import copy
 from collections.abc import Mapping, Sequence
 from typing import Any, Protocol
 
 import gymnasium
 import numpy as np
-from gymnasium.vector import AutoresetMode, VectorEnv
+from gymnasium.vector import AutoresetMode, SyncVectorEnv, VectorEnv
 from gymnasium.vector.utils import iterate
+from gymnasium.wrappers import TransformObservation
 
 from alfcore import nest
 from alfcore.environments.exchange import Exchange, GymOptions, Spaces
@@ -116,6 +118,11 @@ class VectorDriver:
         self.env, self.exchange = env, Exchange(spaces, options, env.num_envs)
         stated = env.metadata.get("autoreset_mode", AutoresetMode.NEXT_STEP)
         self._mode = AutoresetMode(getattr(env.unwrapped, "autoreset_mode", stated))
+        if self._mode is AutoresetMode.SAME_STEP and isinstance(env.unwrapped, SyncVectorEnv):
+            # It keeps the final observation uncopied, where a reset could overwrite it.
+            env.unwrapped.envs = [
+                TransformObservation(one, copy.deepcopy, None) for one in env.unwrapped.envs
+            ]
         self._spare = Exchange(spaces, options, env.num_envs)
         """The first steps of the episodes that are thrown away."""
         self._observations: Nest = ()

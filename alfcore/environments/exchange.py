@@ -1,6 +1,7 @@
 """The arrays through which a batch of Gymnasium environments takes actions and gives steps."""
 
 import math
+import warnings
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Self
@@ -92,6 +93,7 @@ class Exchange:
         self.pack_action = packer(self.spec.prev_action)
         [self.reward_leaf] = leaves_of(self.spec.reward, "reward")
         self.info_leaves = leaves_of(self.spec.env_info, "info")
+        self._unseen = {leaf.keys[0] for leaf in self.info_leaves}
 
         def like(specs: Nest) -> list[tuple[Any, Any]]:
             return [(leaf.shape, numpy_dtype(leaf.dtype)) for leaf in nest.flatten(specs)]
@@ -149,7 +151,7 @@ class Exchange:
             else:
                 self._write_reward(row, reward)
             if ended or self.info:
-                self._write_info(row, info if isinstance(info, Mapping) else {})
+                self._write_info(row, info if isinstance(info, Mapping) else {}, ended)
         except ValueError as error:
             raise self.error(row, str(error)) from None
 
@@ -168,13 +170,26 @@ class Exchange:
             reward = np.reshape(reward, ())
         self.reward_leaf.write(self.reward, row, reward)
 
-    def _write_info(self, row: int, info: Mapping[str, Any]) -> None:
+    def _write_info(self, row: int, info: Mapping[str, Any], ended: bool) -> None:
         for leaf, array in zip(self.info_leaves, self.info, strict=True):
-            value = info.get(leaf.keys[0])
+            if (value := _look_up(info, leaf.keys[0])) is not None:
+                self._unseen.discard(leaf.keys[0])
             leaf.write(array, row, leaf.spec.numpy_zeros() if value is None else value)
+        if ended and self._unseen:
+            message = f"A whole episode had no info {sorted(self._unseen)}, which count as 0."
+            warnings.warn(f"{message} Its last info has {list(info)}.", stacklevel=1)
+            self._unseen.clear()
         success = np.ravel(nest.flatten(info.get("is_success"))[:1])
         is_flag = success.size == 1 and success.dtype.kind in "biuf"
-        self.success[row] = bool(success[0]) if is_flag else -1
+        self.success[row] = success[0] > 0 if is_flag else -1
+
+
+def _look_up(info: Any, path: str) -> Any:
+    """The entry at a key or a dotted path, or `None`."""
+    if not isinstance(info, Mapping):
+        return None
+    key, _, rest = path.partition(".")
+    return info.get(path) if path in info or not rest else _look_up(info.get(key), rest)
 
 
 def _cut(

@@ -1,5 +1,6 @@
 """Gymnasium environments as an `AlfEnvironment`."""
 
+import warnings
 from collections.abc import Sequence
 from typing import Annotated, Any
 
@@ -35,7 +36,7 @@ class DrivenEnvironment(AlfEnvironment):
         )
         self._pack_observation, self._pack_info = packer(spec.observation), packer(spec.env_info)
         self._env_id = torch.arange(batch_size, dtype=torch.int32)
-        self._is_closed = False
+        self._is_closed, self.auto_reset = False, driver.exchange.options.auto_reset
 
     def is_success(self, row: int) -> bool | None:
         flag = self._exchange.success[row]
@@ -57,7 +58,7 @@ class DrivenEnvironment(AlfEnvironment):
 
     def _step(self, action: Nest) -> TimeStep:
         exchange = self._exchange
-        ignored = exchange.options.auto_reset and StepType.LAST in exchange.step_type.tolist()
+        ignored = self.auto_reset and StepType.LAST in exchange.step_type.tolist()
         applied = []
         for leaf, zeros, space, target in zip(
             self._action_leaves,
@@ -142,4 +143,11 @@ class AlfGymWrapper(DrivenEnvironment):
         if not envs or len({id(one.unwrapped) for one in envs}) < len(envs):
             raise ValueError("A batch needs one or more environments, each a separate object.")
         spaces = common_spaces([Spaces.of(one) for one in envs], settings)
-        super().__init__(EnvList(envs, Exchange(spaces, settings, len(envs))), seed)
+        exchange = Exchange(spaces, settings, len(envs))
+        if envs[0].has_wrapper_attr("action_masks") and not exchange.reader.has_mask:
+            warnings.warn(
+                "The environment's action_masks method is not used. Put the mask in the "
+                "observation as action_mask, or in the info with mask_from_info=True.",
+                stacklevel=2,
+            )
+        super().__init__(EnvList(envs, exchange), seed)

@@ -37,11 +37,12 @@ class Leaf(NamedTuple):
     def write(self, array: NDArray[Any], row: int, value: Any) -> None:
         """Copy and cast one environment's value into a batch. It never broadcasts."""
         try:
-            shape = value.shape if isinstance(value, np.ndarray) else np.shape(value)
+            given = np.asarray(value)
+            shape = given.shape
             if shape == self.spec.shape:
-                array[row] = value
-                is_cast = self.must_be_in_range and getattr(value, "dtype", None) != array.dtype
-                if is_cast and np.count_nonzero(array[row] != value):
+                array[row] = given
+                is_cast = given.dtype != array.dtype and array.dtype.kind in "iu"
+                if is_cast and np.count_nonzero(array[row] != given):
                     raise ValueError  # the cast has rounded or wrapped it
                 return
         except (TypeError, ValueError, OverflowError):
@@ -119,7 +120,7 @@ class ObservationReader:
         self.leaves = leaves_of(observation_spec, "observation")
         self._spec, self._actions = observation_spec, leaves_of(action_spec, "action")
         self._masks = ActionMasks(observation_spec, action_spec)
-        self._has_mask = bool(self._masks)
+        self.has_mask = bool(self._masks)
 
     def write(
         self,
@@ -130,7 +131,7 @@ class ObservationReader:
         ended: bool = False,
     ) -> None:
         """Write one observation. If it lacks the spec's `action_mask`, that comes from `info`."""
-        if self._has_mask and not (isinstance(observation, Mapping) and ACTION_MASK in observation):
+        if self.has_mask and not (isinstance(observation, Mapping) and ACTION_MASK in observation):
             observation = _with_mask(observation, self._mask_from(info, ended))
         for leaf, array in zip(self.leaves, arrays, strict=True):
             leaf.write(array, row, leaf.find(observation) if leaf.keys else observation)
@@ -142,7 +143,7 @@ class ObservationReader:
         faults: dict[int, str] = {}
         for leaf, array in zip(self.leaves, arrays, strict=True):
             faults |= leaf.faults(array)
-        if self._has_mask:
+        if self.has_mask:
             for action, mask in zip(self._actions, self.legal(observation), strict=True):
                 if mask is not None and not (has_choice := mask.any(-1)).all():
                     stuck = ~has_choice.reshape(len(mask), -1).all(-1) & (
@@ -167,8 +168,16 @@ class ObservationReader:
 
 def _fit_mask(spec: Nest, mask: Nest) -> Nest:
     """An info's mask in the form of its spec: the parts of each leaf are joined end to end."""
+    if mask is None:
+        return nest.map_structure(lambda leaf: ~leaf.numpy_zeros(), spec)
     if nest.is_nested(spec):
-        given = children(mask)
-        return {key: _fit_mask(s, given[key]) for key, s in children(spec).items() if key in given}
+        given, wanted = children(mask), children(spec)
+        if not given or not given.keys() <= wanted.keys():
+            raise ValueError(f"The info's action_mask must have masks at some of {list(wanted)}.")
+        return {
+            key: _fit_mask(part, given.get(key))
+            for key, part in wanted.items()
+            if nest.flatten(part)
+        }
     joined = np.concatenate([np.ravel(part) for part in nest.flatten(mask) if part is not None])
     return joined.reshape(spec.shape) if joined.size == spec.numel else joined

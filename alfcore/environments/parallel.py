@@ -4,6 +4,7 @@ import contextlib
 import mmap
 import multiprocessing
 import os
+import random
 import signal
 import tempfile
 import time
@@ -195,6 +196,7 @@ def _work(pipe: Connection, parents_end: Connection, factories: bytes, rows: ran
     if _REPORT_SIGNAL:
         signal.signal(_REPORT_SIGNAL, _raise_timeout)
     torch.set_num_threads(1)
+    _seed_globals(None)
     envs: list[gymnasium.Env[Any, Any]] = []
     driver = None
     try:
@@ -208,6 +210,8 @@ def _work(pipe: Connection, parents_end: Connection, factories: bytes, rows: ran
                 exchange = Exchange(Spaces.of(envs[0]), options, batch_size, lambda _: _map(path))  # noqa: B023
                 driver = EnvList(envs, exchange, rows.start)
             else:
+                if message[0] == "reset" and message[1] is not None:
+                    _seed_globals(message[1] + rows.start)
                 result = getattr(driver, message[0])(*message[1:])
             pipe.send(("", result))
     except BaseException:
@@ -219,6 +223,13 @@ def _work(pipe: Connection, parents_end: Connection, factories: bytes, rows: ran
     finally:
         for env in envs:
             env.close()
+
+
+def _seed_globals(seed: int | None) -> None:
+    """Forked workers inherit one random state, and many environments draw from a global one."""
+    state = int(np.random.SeedSequence(seed).generate_state(1)[0])
+    for seed_one in (random.seed, np.random.seed, torch.default_generator.manual_seed):
+        seed_one(state)
 
 
 def _raise_timeout(*_: Any) -> None:

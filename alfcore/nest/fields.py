@@ -81,7 +81,7 @@ def keys_along(nest: Nest, field: str | None) -> list[Any]:
                 return [key, *keys]
         return None
 
-    keys = search(nest, field) if field else []
+    keys = [] if field in (None, "") else search(nest, str(field))
     if keys is None:
         paths = [path for path, _ in flatten_with_path(nest)]
         raise ValueError(f"There is no path {field!r} in the nest. Its leaves are at {paths}.")

@@ -1,18 +1,18 @@
 """Tensor operations over every leaf of a nest."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from alfcore.nest.structure import Nest, flatten, map_structure, packer
+from alfcore.nest.structure import Nest, flatten, map_structure, map_structure_with_path, packer
 
 
 def stack(nests: Sequence[Nest], dim: int = 0) -> Nest:
     """Stack nests of one structure along a new dimension."""
-    return map_structure(lambda *leaves: torch.stack(leaves, dim), *nests)
+    return _join(torch.stack, nests, dim)
 
 
 def unstack(nest: Nest, dim: int = 0) -> list[Nest]:
@@ -24,7 +24,18 @@ def unstack(nest: Nest, dim: int = 0) -> list[Nest]:
 
 def concatenate(nests: Sequence[Nest], dim: int = 0) -> Nest:
     """Join nests of one structure along an existing dimension."""
-    return map_structure(lambda *leaves: torch.cat(leaves, dim), *nests)
+    return _join(torch.cat, nests, dim)
+
+
+def _join(join: Callable[..., Tensor], nests: Sequence[Nest], dim: int) -> Nest:
+    def join_leaves(path: str, *leaves: Tensor) -> Tensor:
+        try:
+            return join(leaves, dim)
+        except (RuntimeError, TypeError) as error:
+            error.add_note(f"Raised for the leaf at {path!r}.")
+            raise
+
+    return map_structure_with_path(join_leaves, *nests)
 
 
 def index(nest: Nest, key: Any) -> Nest:
@@ -36,10 +47,14 @@ def where(condition: Tensor, if_true: Nest, if_false: Nest) -> Nest:
     """Choose between two nests. `condition` covers the *leading* dimensions of each leaf."""
 
     def choose(first: Tensor, second: Tensor) -> Tensor:
-        trailing = (1,) * (max(first.ndim, second.ndim) - condition.ndim)
-        return torch.where(condition.reshape((*condition.shape, *trailing)), first, second)
+        rank = max(condition.ndim, first.ndim, second.ndim)
+        return torch.where(_to_rank(condition, rank), _to_rank(first, rank), _to_rank(second, rank))
 
     return map_structure(choose, if_true, if_false)
+
+
+def _to_rank(tensor: Tensor, rank: int) -> Tensor:
+    return tensor[(..., *[None] * (rank - tensor.ndim))] if tensor.ndim < rank else tensor
 
 
 def detach(nest: Nest) -> Nest:

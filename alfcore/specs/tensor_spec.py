@@ -2,7 +2,7 @@
 
 import math
 import operator
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any, Self, TypeAlias
 
 import numpy as np
@@ -10,7 +10,7 @@ import torch
 from numpy.typing import ArrayLike, DTypeLike, NDArray
 from torch import Tensor
 
-Dims: TypeAlias = int | Sequence[int]
+Dims: TypeAlias = int | Sequence[int] | None
 Device: TypeAlias = torch.device | str | None
 
 # Environments write "no bound" as infinity or as the largest float.
@@ -18,8 +18,10 @@ _NO_BOUND = 1e30
 
 
 def as_shape(dims: Dims) -> tuple[int, ...]:
+    if dims is None:
+        return ()
     try:
-        shape = tuple(map(operator.index, dims if isinstance(dims, Sequence) else [dims]))
+        shape = tuple(map(operator.index, dims if isinstance(dims, Iterable) else [dims]))
     except TypeError:
         shape = (-1,)
     if min(shape, default=0) < 0:

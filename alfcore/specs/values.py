@@ -54,7 +54,10 @@ def scale_to_spec(value: Nest, spec: Nest) -> Nest:
     def scale(path: str, leaf_spec: TensorSpec, leaf: Tensor) -> Any:
         bounded = require_finite_bounds(leaf_spec, f"Scaling {path or 'a value'!r}")
         center, radius = bounded.center_and_radius()
-        return as_operand(center, leaf) + as_operand(radius, leaf) * leaf
+        unit = leaf if leaf.is_floating_point() else leaf.float()
+        scaled = as_operand(center, unit) + as_operand(radius, unit) * unit
+        # Rounding may carry -1 or 1 past a bound.
+        return torch.where(unit.abs() <= 1, bounded.clip(scaled), scaled)
 
     return nest.map_structure_with_path(scale, spec, value)
 
@@ -100,9 +103,7 @@ def outer_shape(value: Nest, spec: Nest, name: str = "value") -> tuple[int, ...]
     return outer or ()
 
 
-def validate(
-    value: Nest, spec: Nest, batch_size: Dims | None = None, *, name: str = "value"
-) -> None:
+def validate(value: Nest, spec: Nest, batch_size: Dims = None, *, name: str = "value") -> None:
     """Raise a `ValueError` that names the first leaf with a wrong shape, dtype or value.
 
     Args:
@@ -120,7 +121,7 @@ def validate(
 
 
 def _problem(
-    leaf: Any, spec: TensorSpec | DistributionSpec, outer: tuple[int, ...], batch_size: Dims | None
+    leaf: Any, spec: TensorSpec | DistributionSpec, outer: tuple[int, ...], batch_size: Dims
 ) -> str | None:
     if isinstance(spec, DistributionSpec):
         ranks = range(len(leaf.batch_shape) + 1) if isinstance(leaf, Distribution) else ()

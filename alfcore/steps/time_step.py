@@ -157,6 +157,15 @@ def _build(
     outer = reward.shape[: max(reward.ndim - reward_spec.ndim, 0)]
     if len(outer) > 1 or reward.shape[len(outer) :] != reward_spec.shape:
         raise ValueError(f"reward has shape {tuple(reward.shape)}, but its spec is {reward_spec}.")
+    for path, leaf in leaves:
+        if (
+            outer
+            and path.startswith(("observation", "prev_action"))
+            and np.shape(leaf)[:1] != outer
+        ):
+            raise ValueError(
+                f"{path} has shape {tuple(np.shape(leaf))}, but reward is a batch of {outer[0]}."
+            )
     made = {
         "step_type": torch.full(outer, step_type, dtype=torch.int32, device=device),
         "reward": reward,

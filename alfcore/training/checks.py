@@ -22,6 +22,8 @@ def require_match(algorithm: Algorithm, env: AlfEnvironment) -> None:
     """Refuse an environment that the algorithm was not built for."""
     check_option("algorithm", algorithm, Algorithm)
     check_option("env", env, Environment)
+    if not env.auto_reset:
+        raise ValueError("Training and evaluation need an environment with auto_reset=True.")
     for name, ours, theirs in [
         ("observation", algorithm.observation_spec, env.observation_spec()),
         ("action", algorithm.action_spec, env.action_spec()),

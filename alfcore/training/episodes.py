@@ -91,7 +91,11 @@ def _entries(name: str, values: Any) -> dict[str, float]:
 
 def summarize(episodes: Sequence[Episode]) -> dict[str, float]:
     """The mean return, length and details."""
-    return means([{"return": e.total_reward, "length": e.length, **e.details} for e in episodes])
+    # Some environments speak of success only when they have it.
+    default = {"success": 0.0} if any("success" in e.details for e in episodes) else {}
+    return means(
+        [{"return": e.total_reward, "length": e.length} | default | e.details for e in episodes]
+    )
 
 
 def means(records: Sequence[dict[str, float]]) -> dict[str, float]:

@@ -3,14 +3,17 @@
 import contextlib
 from typing import Any
 
+import gymnasium
 import numpy as np
 import torch
 
 from alfcore import nest
 from alfcore.algorithms import Algorithm
-from alfcore.environments.leaves import ObservationReader
+from alfcore.environments.leaves import ObservationReader, leaves_of
+from alfcore.environments.spaces import gym_space_from_tensor_spec, leaf_spaces
 from alfcore.nest import Nest
 from alfcore.networks.network import mode
+from alfcore.options import check_option
 from alfcore.seeding import seeded
 from alfcore.specs import clip_to_spec
 from alfcore.steps import StepType, restart
@@ -26,6 +29,7 @@ class Policy:
         algorithm: Acts with `predict_step`.
         explore: Act with `rollout_step`, as in training.
         seed: Seeds the policy's noise. By default that comes from torch's global generator.
+        action_space: Cast actions to this space's dtypes. By default floats are float32.
         device: Move the algorithm there first.
     """
 
@@ -35,11 +39,16 @@ class Policy:
         *,
         explore: bool = False,
         seed: int | None = None,
+        action_space: gymnasium.Space[Any] | None = None,
         device: str | torch.device | None = None,
     ) -> None:
+        check_option("algorithm", algorithm, Algorithm)
         self.algorithm, self._device = algorithm, move(algorithm, device)
         self._act = algorithm.rollout_step if explore else algorithm.predict_step
         self._reader = ObservationReader(algorithm.observation_spec, algorithm.action_spec)
+        self._actions = leaves_of(algorithm.action_spec, "action")
+        own_space = gym_space_from_tensor_spec(algorithm.action_spec)
+        self._spaces = leaf_spaces(own_space if action_space is None else action_space)
         self._seeds = None if seed is None else np.random.default_rng(seed)
         self.reset()
 
@@ -62,7 +71,11 @@ class Policy:
         with noise, mode(self.algorithm, training=False):
             action, self._state, _ = self._act(time_step.to(self._device), self._state)
         self._prev_action = clip_to_spec(action, action_spec)
-        return nest.map_structure(_to_gym, self._prev_action)
+        arrays = nest.flatten(nest.tensor_to_array(self._prev_action))
+        for leaf, array in zip(self._actions, arrays, strict=True):
+            if faults := leaf.faults(array):
+                raise FloatingPointError(f"The policy's {faults[0]}")
+        return nest.pack_sequence_as(action_spec, map(_to_gym, arrays, nest.flatten(self._spaces)))
 
     def _read(self, observation: Nest, info: Any) -> Nest:
         arrays = [leaf.spec.numpy_zeros(1) for leaf in self._reader.leaves]
@@ -75,7 +88,8 @@ class Policy:
         return batch
 
 
-def _to_gym(batch: torch.Tensor) -> Any:
-    array = np.array(batch[0].numpy(force=True))
-    # Discrete takes a scalar, which environments may use as a key; a Box takes an array.
-    return array if array.dtype.kind == "f" else array[()]
+def _to_gym(batch: np.ndarray, space: Any) -> Any:
+    array = np.array(batch[0], space.dtype)
+    if array.dtype.kind == "f":
+        return np.asarray(np.clip(array, space.low, space.high))  # the cast may round outwards
+    return array[()]  # Discrete takes a scalar, which environments may use as a key

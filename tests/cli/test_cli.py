@@ -27,7 +27,7 @@ def test_flags_reach_the_algorithm_the_environment_and_the_run(monkeypatch, tmp_
     status = run(
         f"train ppo tests.toys:Counter --steps 1e1 --seed 3 --run-dir {tmp_path} --memory lstm "
         "--num-envs 2 --hidden-sizes 4 5 --learning-rate cosine:1e-2:0 --no-normalize-rewards "
-        "--max-grad-norm none --unroll-length 8 "
+        "--max-grad-norm none --unroll-length 8 --info-keys none "
         "--env-kwargs length=7 terminated=False truncated=true"
     )
     [result] = runs
@@ -59,6 +59,8 @@ def test_help_shows_every_option_that_text_can_set(capsys):
 @pytest.mark.parametrize(
     ("command", "message"),
     [
+        ("train ppo CartPole-v1 --drop a --drop b", "--drop is given twice"),
+        ("train ppo CartPole-v1 --steps 9 --learning-rate inf", "learning_rate must be"),
         ("trian", "Did you mean 'train'"),
         ("train pop CartPole-v1", "Did you mean 'ppo'"),
         ("train tests.toys:Counter CartPole-v1", "not an Algorithm"),

@@ -145,6 +145,42 @@ def test_an_env_may_reuse_its_array_and_info(workers):
     )
 
 
+def test_a_reused_array_survives_a_same_step_reset():
+    env = make_env(VECTORS["wrapped"]([Reuser], autoreset_mode=AutoresetMode.SAME_STEP))
+    assert play(env, 5).observation.flatten().tolist() == [0, 1, 2, 0, 1]
+
+
+def test_integer_leaves_take_tensors_but_no_value_that_the_cast_would_change():
+    class Pixels(Counter):
+        observation_space = spaces.Box(0, 255, (1,), np.uint8)
+
+        def observe(self):
+            return torch.tensor([7 if self.count == 0 else 0.5])
+
+    env = make_env(Pixels)
+    assert env.reset().observation.tolist() == [[7]]
+    with pytest.raises(ValueError, match="step 1 of its episode: observation is tensor"):
+        play(env, 1)
+
+
+def test_info_keys_take_paths_and_one_that_never_comes_is_named():
+    env = make_env(Counter(info=lambda count: {"a": {"b": count}}), info_keys=["a.b", "scor"])
+    with pytest.warns(UserWarning, match=r"no info \['scor'\].*has \['a'\]"):
+        assert play(env, 3).env_info["a.b"].flatten().tolist() == [0, 1, 2]
+
+
+def test_an_info_may_mask_only_some_leaves():
+    raw = Counter(info=lambda _: {"action_mask": {"b": [0, 1]}})
+    raw.action_space = spaces.Dict(a=spaces.Discrete(3), b=spaces.Discrete(2))
+    mask = make_env(raw, mask_from_info=True).reset().observation["action_mask"]
+    assert (mask["a"].tolist(), mask["b"].tolist()) == ([[1, 1, 1]], [[0, 1]])
+
+
+def test_a_mask_that_would_go_unused_is_pointed_out():
+    with pytest.warns(UserWarning, match="action_masks method is not used"):
+        make_env(type("Maskable", (Counter,), {"action_masks": lambda self: [1, 0]}))
+
+
 def test_other_info_never_changes_training():
     infos = [
         {},

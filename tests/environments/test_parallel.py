@@ -6,8 +6,10 @@ import sys
 import time
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
+from gymnasium import spaces
 
 from alfcore import make_env, nest
 from alfcore.environments import ParallelAlfEnvironment, WorkerError
@@ -43,6 +45,21 @@ def test_shared_memory_has_no_name_that_could_outlive_it():
     with make_env(Counter, workers=1):
         mapped = Path("/proc/self/maps").read_text().splitlines()
     assert {line.endswith("(deleted)") for line in mapped if "/exchange" in line} == {True}
+
+
+def test_workers_do_not_share_the_global_random_streams():
+    class Noisy(Counter):
+        observation_space = spaces.Box(0, 1, (2,))
+
+        def observe(self):
+            return [np.random.rand(), torch.rand(()).item()]
+
+    def first(seed):
+        with make_env(Noisy, 2, seed, workers=2) as env:
+            return env.reset().observation
+
+    assert first(None).unique().numel() == first(0).unique().numel() == 4
+    assert_close(first(0), first(0))
 
 
 def explode():

@@ -78,6 +78,7 @@ def test_leaves_are_ordered_by_key_and_by_field_and_dicts_pair_by_key():
 
 
 def test_paths():
+    assert nest.set_field([1, 2], 0, 9) == [9, 2]
     assert nest.get_field({"a.b": {"c": 1}, "a": {"d": 2}}, "a.b.c") == 1
     with pytest.raises(ValueError, match=r"no path 'a.y'.*\['a.x', 'b.0'\]"):
         nest.get_field({"a": {"x": 1}, "b": [2]}, "a.y")
@@ -96,6 +97,8 @@ def test_where_chooses_whole_rows():
         torch.tensor([True, False]), {"a": torch.ones(2, 2)}, {"a": torch.zeros(2, 2)}
     )
     assert chosen["a"].tolist() == [[1, 1], [0, 0]]
+    rows = nest.where(torch.tensor([True, True]), torch.tensor([1, 2]), torch.zeros(2, 2))
+    assert rows.tolist() == [[1, 1], [2, 2]]
 
 
 def test_converters_pass_other_leaves_through():

@@ -118,6 +118,11 @@ def test_validate_names_the_leaf(leaf, message):
 def test_scale():
     spec = BoundedTensorSpec(2, minimum=[0, -4], maximum=[10, 4])
     assert specs.scale_to_spec(torch.tensor([[-1, 0.5]]), spec).tolist() == [[0, 2]]
+    narrow = BoundedTensorSpec(np.array([2]), minimum=[-0.3, 0], maximum=0.9)
+    assert (
+        specs.scale_to_spec(torch.tensor([-1, 1]), narrow).tolist()
+        == narrow.clip(torch.tensor([-9.0, 9])).tolist()
+    )
     with pytest.raises(ValueError, match="'a' needs finite bounds"):
         specs.scale_to_spec({"a": torch.zeros(2)}, {"a": spec.replace(maximum=np.inf)})
 

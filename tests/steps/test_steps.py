@@ -41,6 +41,11 @@ def test_a_mix_of_numpy_and_torch_is_refused():
         alfcore.transition({"x": np.zeros(2)}, torch.tensor(1), 1.0)
 
 
+def test_batches_must_agree():
+    with pytest.raises(ValueError, match="observation has shape .* a batch of 3"):
+        alfcore.transition(torch.zeros(4, 2), torch.zeros(4), torch.zeros(3))
+
+
 def test_valid_mask():
     step_type = torch.tensor([[0, 1, 2, 0, 1], [1, 1, 1, 1, 1]]).T
     assert valid_mask(step_type).T.tolist() == [[1, 1, 0, 1, 0], [1, 1, 1, 1, 0]]

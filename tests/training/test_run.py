@@ -16,6 +16,7 @@ from alfcore.training import Collector, resources
 from examples.cue_task import CueTask
 from tests.toys import (
     Counter,
+    Echo,
     Reinforce,
     assert_close,
     assert_same_weights,
@@ -139,6 +140,7 @@ def test_progress_is_plain_lines_or_a_bar(capsys, monkeypatch):
             {"env": alfcore.make_env(gymnasium.make("CartPole-v1")), "eval_every": 5},
             "eval_every needs an eval_env",
         ),
+        ({"env": alfcore.make_env("CartPole-v1", auto_reset=False)}, "auto_reset=True"),
         ({"eval_env": alfcore.make_env("CartPole-v1")}, "eval_every"),
     ],
 )
@@ -216,3 +218,21 @@ def test_a_seeded_policy_repeats_its_noise():
     one, other = ([policy(np.zeros(3))[0] for _ in range(6)] for policy in policies)
     assert one == other
     assert len(set(one)) > 1
+
+
+def test_an_episode_that_says_nothing_of_success_has_failed():
+    env = AlfGymWrapper([Counter(info=lambda _: {"is_success": True}), Counter()])
+    assert alfcore.evaluate(build(Reinforce, env), env, 2).metrics["success"] == 0.5
+
+
+@pytest.mark.parametrize("dtype", [np.float16, np.float64, np.uint16])
+def test_the_policy_casts_to_a_given_space_and_never_returns_nan(dtype):
+    space = gymnasium.spaces.Box(1, 3, (2,), dtype)
+    agent = small_ppo(alfcore.make_env(Echo(Counter.observation_space, space)))
+    policy = alfcore.Policy(agent, action_space=space)
+    assert policy([0]).dtype == dtype
+    assert space.contains(policy([0]))
+    if dtype != np.uint16:
+        next(agent.actor.parameters()).data.fill_(torch.nan)
+        with pytest.raises(FloatingPointError, match="action holds nan"):
+            policy([0])
