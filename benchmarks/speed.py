@@ -120,6 +120,7 @@ def measure(row: str, rounds: int, thread_counts: tuple[int, ...]) -> Table:
     for _ in range(rounds):
         for (name, threads), advance in trainers.items():
             torch.set_num_threads(threads)
+            time.sleep(0.1)  # idle threads of the last contender spin for a while
             start = time.perf_counter()
             rates[name, threads].append(advance(steps) / (time.perf_counter() - start))
 

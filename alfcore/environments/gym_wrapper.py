@@ -71,12 +71,13 @@ class DrivenEnvironment(AlfEnvironment):
             if ignored:
                 rows = exchange.step_type == StepType.LAST
                 batch[rows] = zeros[rows]
-            self._refuse(leaf.faults(batch))
+            if faults := leaf.faults(batch):
+                raise exchange.error(*min(faults.items()))
             batch = batch.astype(zeros.dtype, copy=False)
-            if leaf.spec.is_continuous:
+            if leaf.is_float:
                 _clip(batch, leaf.spec.minimum, leaf.spec.maximum)
             target[...] = batch
-            if leaf.spec.is_continuous and target.dtype != batch.dtype:
+            if leaf.is_float and target.dtype != batch.dtype:
                 _clip(target, space.low, space.high)  # the cast may have rounded outwards
             applied.append(batch)
         self._driver.step()
@@ -87,17 +88,18 @@ class DrivenEnvironment(AlfEnvironment):
         if isinstance(value, torch.Tensor):
             value = value.numpy(force=value.requires_grad or not value.is_cpu)
         batch = np.array(value)
-        if batch.shape != (expected := (self.batch_size, *leaf.spec.shape)):
+        if batch.shape != (expected := (self.batch_size, *leaf.shape)):
             raise ValueError(f"{leaf.name} has shape {batch.shape}, but expected {expected}.")
-        if batch.dtype.kind not in ("biuf" if leaf.spec.is_continuous else "biu"):
+        if batch.dtype.kind not in ("biuf" if leaf.is_float else "biu"):
             raise ValueError(f"{leaf.name} has dtype {batch.dtype}, but its spec is {leaf.spec}.")
         return batch
 
     def _read(self, prev_action: list[NDArray[Any]]) -> TimeStep:
         exchange = self._exchange
         observation = self._pack_observation(map(_copy, exchange.observation))
-        self._refuse(exchange.reader.faults(exchange.observation, observation, exchange.step_type))
-        self._refuse(exchange.reward_leaf.faults(exchange.reward))
+        faults = exchange.reader.faults(exchange.observation, observation, exchange.step_type)
+        if faults := faults or exchange.reward_leaf.faults(exchange.reward):
+            raise exchange.error(*min(faults.items()))
         return TimeStep(
             _copy(exchange.step_type),
             _copy(exchange.reward),
@@ -105,12 +107,8 @@ class DrivenEnvironment(AlfEnvironment):
             observation,
             exchange.pack_action(map(torch.from_numpy, prev_action)),
             self._env_id,
-            self._pack_info(map(_copy, exchange.info)),
+            self._pack_info(map(_copy, exchange.info)) if exchange.info else (),
         )
-
-    def _refuse(self, faults: dict[int, str]) -> None:
-        if faults:
-            raise self._exchange.error(*min(faults.items()))
 
 
 def _copy(array: NDArray[Any]) -> torch.Tensor:

@@ -23,7 +23,10 @@ class Leaf(NamedTuple):
     name: str
     keys: list[Any]
     spec: Any
-    must_be_in_range: bool
+    shape: tuple[int, ...]
+    is_float: bool
+    bounds: tuple[Any, Any] | None
+    """Of an integer leaf whose dtype can hold other values."""
 
     def find(self, value: Nest) -> Any:
         """This leaf of `value`. Dicts pair by key, and other entries are ignored."""
@@ -38,28 +41,28 @@ class Leaf(NamedTuple):
         """Copy and cast one environment's value into a batch. It never broadcasts."""
         try:
             given = np.asarray(value)
-            shape = given.shape
-            if shape == self.spec.shape:
+            if given.shape == self.shape:
                 array[row] = given
-                is_cast = given.dtype != array.dtype and array.dtype.kind in "iu"
-                if is_cast and np.count_nonzero(array[row] != given):
-                    raise ValueError  # the cast has rounded or wrapped it
-                return
+                if self.is_float or given.dtype == array.dtype or array.dtype == bool:
+                    return
+                if not np.count_nonzero(array[row] != given):
+                    return
+                raise ValueError  # the cast has rounded or wrapped it
         except (TypeError, ValueError, OverflowError):
             raise ValueError(f"{self.name} is {value!r}, which is no {self.spec}.") from None
-        raise ValueError(f"{self.name} has shape {shape}, but its space has {self.spec.shape}.")
+        raise ValueError(f"{self.name} has shape {given.shape}, but its space has {self.shape}.")
 
     def faults(self, batch: NDArray[Any]) -> dict[int, str]:
         """What is wrong with which rows: floats are not finite, or integers out of range."""
-        if self.spec.is_continuous:
+        if self.is_float:
             good = np.isfinite(batch)
-        elif self.must_be_in_range:
-            good = (batch >= self.spec.minimum) & (batch <= self.spec.maximum)
+        elif self.bounds:
+            good = (batch >= self.bounds[0]) & (batch <= self.bounds[1])
         else:
             return {}
         if np.count_nonzero(good) == good.size:  # several times faster than all()
             return {}
-        wanted = "finite" if self.spec.is_continuous else f"inside {self.spec}"
+        wanted = "finite" if self.is_float else f"inside {self.spec}"
         return {
             row: f"{self.name} holds {np.extract(~good[row], batch[row])[0]}, but must be {wanted}."
             for row in range(len(batch))
@@ -74,16 +77,24 @@ def _is_field(node: Nest, key: Any) -> bool:
 def leaves_of(spec: Nest, name: str) -> list[Leaf]:
     """The leaves of a nest of specs, in order, named for error messages."""
     return [
-        Leaf(join_path(name, path), keys_along(spec, path), leaf, _can_leave_range(leaf))
+        Leaf(
+            join_path(name, path),
+            keys_along(spec, path),
+            leaf,
+            leaf.shape,
+            leaf.is_continuous,
+            _tight_bounds(leaf),
+        )
         for path, leaf in nest.flatten_with_path(spec)
     ]
 
 
-def _can_leave_range(spec: TensorSpec) -> bool:
+def _tight_bounds(spec: TensorSpec) -> tuple[Any, Any] | None:
     if not isinstance(spec, BoundedTensorSpec) or spec.is_continuous or spec.dtype == torch.bool:
-        return False
+        return None
     limits = np.iinfo(numpy_dtype(spec.dtype))
-    return bool(np.any(spec.minimum > limits.min) or np.any(spec.maximum < limits.max))
+    is_tight = np.any(spec.minimum > limits.min) or np.any(spec.maximum < limits.max)
+    return (spec.minimum, spec.maximum) if is_tight else None
 
 
 def add_mask_spec(observation_spec: Nest, action_spec: Nest) -> Nest:
@@ -120,7 +131,7 @@ class ObservationReader:
         self.leaves = leaves_of(observation_spec, "observation")
         self._spec, self._actions = observation_spec, leaves_of(action_spec, "action")
         self._masks = ActionMasks(observation_spec, action_spec)
-        self.has_mask = bool(self._masks)
+        self.has_mask, self._is_bare = bool(self._masks), not nest.is_nested(observation_spec)
 
     def write(
         self,
@@ -131,10 +142,13 @@ class ObservationReader:
         ended: bool = False,
     ) -> None:
         """Write one observation. If it lacks the spec's `action_mask`, that comes from `info`."""
+        if self._is_bare:
+            return self.leaves[0].write(arrays[0], row, observation)
         if self.has_mask and not (isinstance(observation, Mapping) and ACTION_MASK in observation):
             observation = _with_mask(observation, self._mask_from(info, ended))
         for leaf, array in zip(self.leaves, arrays, strict=True):
-            leaf.write(array, row, leaf.find(observation) if leaf.keys else observation)
+            leaf.write(array, row, leaf.find(observation))
+        return None
 
     def faults(
         self, arrays: list[NDArray[Any]], observation: Nest, step_type: Any

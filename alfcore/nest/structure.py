@@ -42,6 +42,8 @@ def packer(nest: Nest, leaf_packer: Callable[[Any], Packer] = lambda _: next) ->
     kind = type(nest)
     if not is_nested(nest):
         return leaf_packer(nest)
+    if kind is tuple and not nest:
+        return lambda _: ()
     if kind is dict:
         parts = [(key, packer(nest[key], leaf_packer)) for key in sorted(nest)]
         in_given_order = dict.fromkeys(nest)

@@ -62,6 +62,13 @@ class LeafEncoders(Network):
         self._routes: list[_Route] = []
         paths = [path for path, _ in nest.flatten_with_path(input_spec)]
         self._bytes = [i for i, spec in enumerate(nest.flatten(input_spec)) if is_bytes(spec)]
+        # The commonest input, one vector of floats, needs no work, and acting feels every call.
+        is_plain = isinstance(input_spec, TensorSpec) and input_spec.is_continuous
+        self._plain_shape = (
+            input_spec.shape
+            if is_plain and input_spec.ndim == 1 and not (encoders or combiner)
+            else None
+        )
         sizes = []
         for root in _roots(input_spec, list(encoders), ignore):
             spec = nest.get_field(input_spec, root)
@@ -85,7 +92,10 @@ class LeafEncoders(Network):
     def forward(
         self, inputs: Nest, state: Nest = (), first: Tensor | None = None
     ) -> tuple[Any, Nest]:
-        leaves, features = self._checked_leaves(inputs), []
+        if isinstance(inputs, Tensor) and inputs.shape[-1:] == self._plain_shape:
+            return inputs.float(), ()
+        outer_shape(inputs, self.input_spec, "input")
+        leaves, features = nest.flatten(inputs), []
         for position in self._bytes:
             leaves[position] = leaves[position] / 255
         for (spec, positions, ndim), encoder in zip(self._routes, self.encoders, strict=True):
@@ -94,13 +104,6 @@ class LeafEncoders(Network):
                 part = nest.pack_sequence_as(spec, [leaves[i] for i in positions])
             features.append(flatten_leaf(encoder(part)[0], ndim).float())
         return self.combiner(features), ()
-
-    def _checked_leaves(self, inputs: Nest) -> list[Tensor]:
-        is_plain = isinstance(inputs, Tensor) and isinstance(self.input_spec, TensorSpec)
-        if is_plain and inputs.shape[inputs.ndim - self.input_spec.ndim :] == self.input_spec.shape:
-            return [inputs]
-        outer_shape(inputs, self.input_spec, "input")
-        return nest.flatten(inputs)
 
 
 def _roots(spec: Nest, custom: list[str], ignore: Sequence[str]) -> list[str]:

@@ -26,16 +26,17 @@ _MAX_CHOICES = 2**20
 _LOG_SCALE_RANGE = (-20.0, 2.0)
 
 
-class Projection(nn.Module):
+class Projection(nn.Linear):
     """A linear map from features to a tensor of any shape."""
 
     def __init__(self, input_size: int, shape: tuple[int, ...], gain: float = 0.01) -> None:
-        super().__init__()
-        self.linear, self.shape = orthogonal(nn.Linear(input_size, math.prod(shape)), gain), shape
+        super().__init__(input_size, math.prod(shape))
+        orthogonal(self, gain)
+        self.shape = shape
 
-    def forward(self, features: Tensor) -> Tensor:
-        output: Tensor = self.linear(features)
-        return output if len(self.shape) == 1 else output.reshape(features.shape[:-1] + self.shape)
+    def forward(self, input: Tensor) -> Tensor:
+        output = super().forward(input)
+        return output if len(self.shape) == 1 else output.reshape(input.shape[:-1] + self.shape)
 
 
 def require_choices(spec: TensorSpec, who: str) -> BoundedTensorSpec:
@@ -116,7 +117,7 @@ class MixtureHead(_NormalsHead):
         super().__init__(input_size, spec, (components, *spec.shape), 1 / components)
         self.logits = Projection(input_size, (components,))
         spread = (2 * torch.arange(components) + 1) / components - 1
-        self.loc.linear.bias.detach().copy_(spread.repeat_interleave(spec.numel))
+        self.loc.bias.detach().copy_(spread.repeat_interleave(spec.numel))
 
     def forward(self, features: Tensor, mask: None = None) -> distributions.NormalMixture:
         return distributions.NormalMixture(self.logits(features), *self._loc_and_scale(features))

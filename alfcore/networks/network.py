@@ -99,22 +99,23 @@ def mode(module: nn.Module, *, training: bool) -> Iterator[None]:
     if not training and not any(before):
         yield
         return
-    module.train(training)
-    if training:
-        _rest_frozen_parts(module)
+    _switch(module, training)
     try:
         yield
     finally:
-        module.train(before[0])
+        _switch(module, before[0])
         for part, was_training in zip(parts, before, strict=True):
-            if part.training != was_training:
-                part.training = was_training
+            vars(part)["training"] = was_training
 
 
-def _rest_frozen_parts(module: nn.Module) -> set[bool]:
-    """Returns the values of `requires_grad` that occur in `module`."""
+def _switch(module: nn.Module, training: bool) -> set[bool]:
+    """`module.train(training)`, far faster. Returns the values of `requires_grad` in the module."""
     found = {p.requires_grad for p in module._parameters.values() if p is not None}
-    found = found.union(*map(_rest_frozen_parts, module.children()))
-    if found == {False}:
+    for child in module._modules.values():
+        found |= set() if child is None else _switch(child, training)
+    vars(module)["training"] = training
+    if training and found == {False}:
         module.eval()
+    elif type(module).train is not nn.Module.train:
+        module.train(training)
     return found

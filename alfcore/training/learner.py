@@ -154,7 +154,12 @@ class PhaseRunner:
                 objective = Objective(
                     parameters, its_losses, outcome, partial(evaluate_at, weights)
                 )
-                directions.append([part.detach() for part in rule.direction(objective)])
+                directions.append(
+                    [
+                        part.detach() if part.requires_grad else part
+                        for part in rule.direction(objective)
+                    ]
+                )
                 if self._debug:
                     own = {name: outcome.losses[name] for name in its_losses}
                     scalars |= debugging.gradient_norms(own, objective.parameters)

@@ -23,14 +23,16 @@ def reduce(step: AlgStep, batch: Experience) -> Outcome:
     valid = batch.valid
     share = valid / valid.sum().clamp_min(1)
     losses, metrics = _named(info.losses, "loss", valid), _named(info.metrics, "metric", valid)
-    weight = share * batch.weight
+    weight, zero = share * batch.weight, share.new_zeros(())
     for name, loss in losses.items():
         if loss.ndim:
-            losses[name] = (torch.where(valid, loss, 0) * weight).sum()
+            losses[name] = (torch.where(valid, loss, zero) * weight).sum()
     # Metrics are reduced together, as a small eager update is bound by its number of operations.
     if per_step := [name for name, metric in metrics.items() if metric.ndim]:
         stacked = torch.stack([metrics[name] for name in per_step])
-        metrics |= zip(per_step, (torch.where(valid, stacked, 0) * share).sum((1, 2)), strict=True)
+        metrics |= zip(
+            per_step, (torch.where(valid, stacked, zero) * share).sum((1, 2)), strict=True
+        )
     return Outcome(losses, metrics)
 
 

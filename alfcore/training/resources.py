@@ -15,7 +15,7 @@ _SMALL_NETWORK = 100_000
 
 # What compiling costs, and what it saves on each call, in seconds on a two-core machine.
 _COMPILING = 20.0
-_SAVED_ACTING = 0.0003
+_SAVED_ACTING = 0.0002
 _SAVED_UPDATING = 0.002
 _SAVED_RECURRING = 0.0003
 
@@ -67,4 +67,4 @@ def is_worth_compiling(algorithm: Algorithm, num_envs: int, steps: int) -> bool:
         batches = max(length * num_envs / (source.batch_size or float("inf")), 1)
         each = _SAVED_UPDATING + _SAVED_RECURRING * cores * min(source.window or length, length)
         saved += source.epochs * batches * each / phase.every
-    return saved * steps / (length * num_envs) > _COMPILING
+    return saved * steps / (length * num_envs) > _COMPILING * (2 if cores else 1)

@@ -167,7 +167,7 @@ class Optimize(UpdateRule):
 
 def total_norm(tensors: Sequence[Tensor]) -> Tensor:
     """The Euclidean norm of all entries together."""
-    return torch.cat([tensor.reshape(-1) for tensor in tensors]).square().sum().sqrt()
+    return torch.linalg.vector_norm(torch.cat([tensor.flatten() for tensor in tensors]))  # type: ignore[no-any-return]
 
 
 def _laid_out_like(parameter: Tensor, gradient: Tensor) -> Tensor:

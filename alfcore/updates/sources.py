@@ -26,7 +26,9 @@ class Windows(NamedTuple):
         """The windows as one `[W, N]` experience."""
         flat = self.places.flatten()
 
-        def gather(leaf: Tensor) -> Tensor:  # faster than indexing by rows and columns
+        def gather(leaf: Tensor) -> Tensor:  # both ways beat indexing by rows and columns
+            if leaf.ndim == 2:
+                return leaf.take(self.places)
             return leaf.flatten(0, 1).index_select(0, flat).view(self.places.shape + leaf.shape[2:])
 
         batch: Experience = map_params(gather, experience._replace(valid=()))

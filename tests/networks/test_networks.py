@@ -171,7 +171,7 @@ def test_the_best_q_value_is_a_legal_one():
         {"x": TensorSpec(1), "action_mask": TensorSpec(2, torch.bool)},
         BoundedTensorSpec((), torch.int64),
     )
-    network.heads[0].linear.bias.data = torch.tensor([1.0, 100.0])
+    network.heads[0].bias.data = torch.tensor([1.0, 100.0])
     assert (
         network({"x": torch.zeros(1, 1), "action_mask": torch.tensor([[True, False]])})[0].max()
         == 1

@@ -183,7 +183,7 @@ def test_a_frozen_encoder_stays_in_eval_mode():
 
 
 def test_freezing_during_a_run_is_refused_by_name():
-    with pytest.raises(ValueError, match="value_head.linear.weight.* frozen during the run"):
+    with pytest.raises(ValueError, match="value_head.weight.* frozen during the run"):
         trained(log_every=1, callbacks=[lambda run: run.algorithm.value_head.requires_grad_(False)])
 
 

@@ -153,7 +153,7 @@ def test_bad_options_are_refused(options, message):
 def test_auto_compiles_only_a_run_that_repays_it():
     env = alfcore.make_env("CartPole-v1")
     plain, recurrent = build(PPO, env), build(PPO, env, memory="lstm")
-    cases = [(plain, 60_000), (plain, 1_000_000), (recurrent, 60_000)]
+    cases = [(plain, 120_000), (plain, 1_000_000), (recurrent, 120_000)]
     assert [resources.is_worth_compiling(agent, 8, steps) for agent, steps in cases] == [
         False,
         True,

@@ -15,8 +15,9 @@ from torch import nn
 import alfcore
 from alfcore import nest
 from alfcore.algorithms import A2C
+from alfcore.environments import RandomAlfEnvironment
 from alfcore.networks import GRU, LSTM, Core
-from alfcore.specs import TensorSpec, sample_from_spec
+from alfcore.specs import BoundedTensorSpec, TensorSpec, sample_from_spec
 from alfcore.training import CompileWarning
 from alfcore.training.tracing import Compiled
 from alfcore.updates import LinearSchedule, Rollout, eager
@@ -208,7 +209,7 @@ def test_writes_through_data_and_swaps_of_buffers_are_traced():
 class Hooked(A2C):
     def build(self):
         super().build()
-        self.value_head.linear.weight.register_hook(torch.zeros_like)
+        self.value_head.weight.register_hook(torch.zeros_like)
 
 
 class Penalised(A2C):
@@ -222,7 +223,7 @@ class Penalised(A2C):
 
 class TwoFaced(A2C):
     def after_update(self):
-        self.value_head.linear.bias.add_(0.0 if torch.compiler.is_compiling() else 0.001)
+        self.value_head.bias.add_(0.0 if torch.compiler.is_compiling() else 0.001)
 
     def loss(self, experience, estimates):
         value = estimates.value * (0.9 if torch.compiler.is_compiling() else 1.0)
@@ -326,6 +327,20 @@ def test_optimizers_trace_down_to_a_rate_of_zero(optimizer):
 def test_every_family_traces(heads):
     make = partial(small_ppo, heads=heads, kl_weight=0.1, entropy_weight=0.1)
     assert_same_weights(trained(CueTask, make, 32, compile=True), trained(CueTask, make, 32), 1e-4)
+
+
+def test_images_embeddings_uneven_masks_and_vector_rewards_trace():
+    pick = BoundedTensorSpec(2, torch.int64, [-1, 0], [0, 2])
+    observation = {
+        "image": BoundedTensorSpec((8, 8, 3), torch.uint8, 0, 255),
+        "word": BoundedTensorSpec((), torch.int64, 1, 5000),
+        "action_mask": TensorSpec(5, torch.bool),
+    }
+    env = partial(
+        RandomAlfEnvironment, observation, [pick, BoundedTensorSpec(2)], TensorSpec(2), batch_size=2
+    )
+    make = partial(small_ppo, memory="gru", share_features=True, reward_weights=[1, -2])
+    assert_same_weights(trained(env, make, 32, compile=True), trained(env, make, 32), 1e-4)
 
 
 class Odd(Core):

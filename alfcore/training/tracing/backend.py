@@ -25,7 +25,7 @@ _INDUCTOR_OPTIONS = {
 }
 
 # Up to this many multiplications, a fused loop beats calling the BLAS library.
-_SMALL_PRODUCT = 2**16
+_SMALL_PRODUCT = 2**15
 
 
 @functools.cache
