@@ -2,58 +2,21 @@
 
 import abc
 import dataclasses
-from typing import Any, TypeVar, dataclass_transform
-
-from torch import nn
+from typing import Any
 
 from alfcore import nest
+from alfcore.algorithms.declared import Declared
 from alfcore.nest import Nest
 from alfcore.networks.network import device_of
-from alfcore.options import Positive, Whole, check_option, resolve_options
-from alfcore.seeding import seeded
+from alfcore.options import Positive, Whole, resolve_options
 from alfcore.specs import zeros_from_spec
 from alfcore.specs.values import require_tensor_specs
 from alfcore.steps import AlgStep, Experience, TimeStep
 from alfcore.updates import Optimize, Phase, Rollout, Scheduled, Update
 from alfcore.updates.rules import OptimizerLike
 
-Built = TypeVar("Built")
 
-
-class _BuiltFromSeed(abc.ABCMeta):
-    """Runs the whole constructor, a subclass's too, on a random stream of its own."""
-
-    def __call__(cls: type[Built], *args: Any, **options: Any) -> Built:
-        seed = options.get("seed", getattr(cls, "seed", 0))
-        with seeded(check_option("seed", seed, Whole)):
-            algorithm: Built = abc.ABCMeta.__call__(cls, *args, **options).eval()
-        vars(algorithm)["_is_built"] = True
-        return algorithm
-
-
-@dataclass_transform(eq_default=False)
-class _Declared(nn.Module, metaclass=_BuiltFromSeed):
-    """A module whose annotated attributes are its options, to type checkers too."""
-
-    def __init_subclass__(cls) -> None:
-        # `learning_rate = 0.1` in a subclass changes the default; the option stays scheduled.
-        for name, value in list(vars(cls).items()):
-            inherited = getattr(super(cls, cls), name, None)
-            if isinstance(inherited, Scheduled) and not isinstance(value, Scheduled):
-                setattr(cls, name, option := Scheduled(value, inherited.accepts))
-                option.__set_name__(cls, name)
-
-    def __setattr__(self, name: str, value: Any) -> None:
-        # Networks and phases have copied the value, so a new one would be ignored in silence.
-        if "_is_built" in vars(self) and name in vars(self)["options"] and name in vars(self):
-            raise AttributeError(
-                f"{name} is fixed once {type(self).__name__} is built. Pass it to the constructor; "
-                "only Scheduled options change later."
-            )
-        super().__setattr__(name, value)
-
-
-class Algorithm(_Declared):
+class Algorithm(Declared):
     """Pure steps over state, and the phases that train them.
 
     A subclass declares its options as annotated attributes, creates its modules in `build`, and

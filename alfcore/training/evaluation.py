@@ -95,15 +95,10 @@ def evaluate(
                 action, state, _ = act(time_step.to(device), state)
                 time_step = env.step(action)
                 tracker.observe(time_step)
-                episodes_ended = tracker.update(nest.index(time_step, None))
-                ended = {
-                    episode.row: episode for episode in episodes_ended if episode.row in playing
-                }
-                cut = {
-                    row
-                    for row in playing - ended.keys()
-                    if tracker.lengths[row] >= max_episode_steps
-                }
+                just_ended = tracker.update(nest.index(time_step, None))
+                ended = {episode.row: episode for episode in just_ended if episode.row in playing}
+                too_long = (tracker.lengths >= max_episode_steps).nonzero()[0].tolist()
+                cut = playing.intersection(too_long) - ended.keys()
                 for episode in (*ended.values(), *map(tracker.end, sorted(cut))):
                     finished.append(episode)
                     quotas[episode.row] -= 1

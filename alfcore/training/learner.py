@@ -1,9 +1,8 @@
 """Carrying out the phases that an algorithm declares."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from functools import partial
 from typing import NamedTuple
 
 import torch
@@ -40,10 +39,11 @@ class Learner:
         names = [runner.phase.name for runner in self.runners]
         if len(set(names)) < len(names):
             raise ValueError(f"Each phase needs a name of its own, but they are {names}.")
-        trained = {name for runner in self.runners for group in runner.names for name in group}
-        if idle := [
-            n for n, p in algorithm.named_parameters() if p.requires_grad and n not in trained
-        ]:
+        trained = {
+            name for runner in self.runners for group in runner.groups for name in group.names
+        }
+        trainable = (name for name, tensor in algorithm.named_parameters() if tensor.requires_grad)
+        if idle := [name for name in trainable if name not in trained]:
             raise ValueError(
                 f"No phase trains {idle}. Add them to an Update, or freeze them with "
                 "requires_grad_(False)."
@@ -73,6 +73,39 @@ class _Scalars(NamedTuple):
     values: Tensor
 
 
+class _Group:
+    """The parameters that one `Update` trains, and its rule."""
+
+    def __init__(self, algorithm: Algorithm, update: Update) -> None:
+        chosen = {
+            id(parameter)
+            for part in update.trains
+            for parameter in (part.parameters() if isinstance(part, nn.Module) else [part])
+        }
+        named = {name: p for name, p in algorithm.named_parameters() if id(p) in chosen}
+        self.names = [name for name, parameter in named.items() if parameter.requires_grad]
+        if len(named) < len(chosen) or not self.names:
+            raise ValueError(
+                f"An Update must train parameters of {type(algorithm).__name__}, at least one of "
+                "them not frozen, and nothing else."
+            )
+        self.rule = update.rule
+        self.weights = Weights(algorithm, [named[name] for name in self.names])
+
+    def direction(
+        self, loss_names: list[str], outcome: Outcome, evaluate: Callable[[], Outcome]
+    ) -> list[Tensor]:
+        """The rule's direction. `evaluate` runs the step again, and gave `outcome`."""
+
+        def evaluate_at(parameters: Sequence[Tensor]) -> Outcome:
+            with self.weights.replaced(parameters):
+                return evaluate()
+
+        parameters = dict(zip(self.names, self.weights.read(), strict=True))
+        parts = self.rule.direction(Objective(parameters, loss_names, outcome, evaluate_at))
+        return [part.detach() if part.requires_grad else part for part in parts]
+
+
 class PhaseRunner:
     """One phase. Each update is two graphs: one finds the directions, and one applies them.
 
@@ -82,21 +115,13 @@ class PhaseRunner:
     def __init__(self, algorithm: Algorithm, phase: Phase, compile: bool, debug: bool) -> None:
         self.phase, self.updates = phase, 0
         self._algorithm, self._debug = algorithm, debug
-        groups = [_trained_parameters(algorithm, update) for update in phase.updates]
-        self.names = [list(group) for group in groups]
-        self._weights = [Weights(algorithm, list(group.values())) for group in groups]
+        self.groups = [_Group(algorithm, update) for update in phase.updates]
+        self.states = [group.rule.initial_state(group.weights.read()) for group in self.groups]
         self._buffers = Weights(algorithm, list(algorithm.buffers()))
-        self._rules = [update.rule for update in phase.updates]
-        self.states = [
-            r.initial_state(w.read()) for r, w in zip(self._rules, self._weights, strict=True)
-        ]
         name = f"{type(algorithm).__name__}.{getattr(phase.step, '__name__', phase.name)}"
-        reading = [
-            phase.step,
-            algorithm.initial_train_state,
-            *(rule.direction for rule in self._rules),
-        ]
-        writing = [phase.after_update, *(rule.apply for rule in self._rules)]
+        rules = [group.rule for group in self.groups]
+        reading = [phase.step, algorithm.initial_train_state, *(rule.direction for rule in rules)]
+        writing = [phase.after_update, *(rule.apply for rule in rules)]
         self.find = Compiled(self._find, algorithm, name, reading, compile)
         self.apply = Compiled(self._apply, algorithm, f"The update after {name}", writing, compile)
 
@@ -109,7 +134,7 @@ class PhaseRunner:
             _require_experience(experience)
         with mode(self._algorithm, training=True), self._keeping_buffers_finite():
             for windows in phase.source.batches(experience):
-                if not (records and self.find.enabled and self.apply.enabled):
+                if not records or self.apply.ran_eagerly:
                     self.find.refresh()
                 noise = RandomState(device_of(self._algorithm)) if self._debug else None
                 directions, scalars = self.find(experience, windows)
@@ -120,7 +145,7 @@ class PhaseRunner:
                     )
                 if phase.stop and phase.stop(record):
                     return means([*records, record])
-                if not (records and self.find.enabled):
+                if not records or self.find.ran_eagerly:
                     self.apply.refresh()
                 self.apply(directions, self.states)
                 records.append(record)
@@ -135,42 +160,23 @@ class PhaseRunner:
         def evaluate() -> Outcome:
             return losses.reduce(self.phase.step(batch, state), batch)
 
-        def evaluate_at(weights: Weights, parameters: Sequence[Tensor]) -> Outcome:
-            with weights.replaced(parameters):
-                return evaluate()
-
         with torch.enable_grad():
             outcome, directions = evaluate(), []
-            scalars = {
-                f"loss/{name}": loss for name, loss in outcome.losses.items()
-            } | outcome.metrics
-            chosen = losses.assign_losses(
-                [u.losses for u in self.phase.updates], list(outcome.losses)
-            )
-            for rule, names, weights, its_losses in zip(
-                self._rules, self.names, self._weights, chosen, strict=True
-            ):
-                parameters = dict(zip(names, weights.read(), strict=True))
-                objective = Objective(
-                    parameters, its_losses, outcome, partial(evaluate_at, weights)
-                )
-                directions.append(
-                    [
-                        part.detach() if part.requires_grad else part
-                        for part in rule.direction(objective)
-                    ]
-                )
+            scalars = {f"loss/{name}": loss for name, loss in outcome.losses.items()}
+            scalars |= outcome.metrics
+            wanted = [update.losses for update in self.phase.updates]
+            chosen = losses.assign_losses(wanted, list(outcome.losses))
+            for group, names in zip(self.groups, chosen, strict=True):
+                directions.append(group.direction(names, outcome, evaluate))
                 if self._debug:
-                    own = {name: outcome.losses[name] for name in its_losses}
-                    scalars |= debugging.gradient_norms(own, objective.parameters)
-        scalars["gradient_norm"] = total_norm([part for group in directions for part in group])
+                    own = {name: outcome.losses[name] for name in names}
+                    scalars |= debugging.gradient_norms(own, group.weights.read())
+        scalars["gradient_norm"] = total_norm([part for parts in directions for part in parts])
         return directions, _Scalars(tuple(scalars), torch.stack(list(scalars.values())))
 
     def _apply(self, directions: list[list[Tensor]], states: list[Nest]) -> tuple[()]:
-        for rule, weights, direction, state in zip(
-            self._rules, self._weights, directions, states, strict=True
-        ):
-            rule.apply(weights.read(), direction, state)
+        for group, direction, state in zip(self.groups, directions, states, strict=True):
+            group.rule.apply(group.weights.read(), direction, state)
         if self.phase.after_update:
             self.phase.after_update()
         return ()
@@ -214,19 +220,3 @@ def _require_experience(experience: Experience) -> None:
             f"Preprocessing must return the Experience, but returned {experience!r:.100}."
         )
     require_batch(experience, tuple(experience.valid.shape), "experience")
-
-
-def _trained_parameters(algorithm: Algorithm, update: Update) -> dict[str, Tensor]:
-    chosen = {
-        id(parameter)
-        for part in update.trains
-        for parameter in (part.parameters() if isinstance(part, nn.Module) else [part])
-    }
-    named = {name: p for name, p in algorithm.named_parameters() if id(p) in chosen}
-    trainable: dict[str, Tensor] = {name: p for name, p in named.items() if p.requires_grad}
-    if len(named) < len(chosen) or not trainable:
-        raise ValueError(
-            f"An Update must train parameters of {type(algorithm).__name__}, at least one of them "
-            "not frozen, and nothing else."
-        )
-    return trainable

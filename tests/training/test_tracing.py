@@ -14,7 +14,7 @@ from torch import nn
 
 import alfcore
 from alfcore import nest
-from alfcore.algorithms import A2C
+from alfcore.algorithms import A2C, PPO
 from alfcore.environments import RandomAlfEnvironment
 from alfcore.networks import GRU, LSTM, Core
 from alfcore.specs import BoundedTensorSpec, TensorSpec, sample_from_spec
@@ -100,7 +100,7 @@ def both_ways(scale, **options):
         (count_globally, "it changes CALLS"),
         (count_in_a_list, "it changes Short.log"),
         (lambda self: np.random.rand(), "numpy's global generator"),
-        (lambda self: float(random.random() < 0.9), "the random module"),
+        (lambda self: float(random.random() < 0.9), "the random module's"),
         (lambda self: self.rng.normal(), "it changes Short.rng"),
         (lambda self: self.tally.add_(1).clone(), "it changes Short.tally"),
         (branch, r"needs a tensor's value in Python at .*test_tracing.py:\d+"),
@@ -204,6 +204,22 @@ def test_writes_through_data_and_swaps_of_buffers_are_traced():
 
     make = partial(build, Shifting, optimizer=ByData, learning_rate=0.1)
     assert_same_weights(trained(make=make, compile=True), trained(make=make), 1e-5)
+
+
+def test_an_update_sees_a_buffer_that_the_first_update_replaced():
+    class Counting(PPO):
+        def build(self):
+            super().build()
+            self.register_buffer("count", torch.zeros(()))
+
+        def loss(self, experience, estimates):
+            return super().loss(experience, estimates)._replace(metrics={"count": self.count + 0})
+
+        def after_update(self):
+            self.count = self.count + 1
+
+    run = trained(make=partial(build, Counting, unroll_length=4, epochs=5), steps=1, compile=True)
+    assert run.metrics["train/count"] == 2  # the mean of 0 to 4
 
 
 class Hooked(A2C):

@@ -66,6 +66,8 @@ class Compiled:
         self._weights_form: Any = None
         self._watch: Watch | None = None
         self._has_run = False
+        self.ran_eagerly = True
+        """Whether the latest call ran Python, which may have changed what other graphs read."""
 
     def refresh(self) -> None:
         """Pick up the tensors that the module holds now, and go eager if a Python value changed."""
@@ -84,9 +86,7 @@ class Compiled:
 
     def __call__(self, *arguments: Nest) -> Nest:
         if not (self.enabled and self._has_run):
-            result, self._has_run = self._function(*arguments), True
-            self.refresh()
-            return result
+            return self._call_eagerly(arguments)
         tensors = flatten_params(arguments)
         try:
             signature: tuple[Any, ...] = tuple(map(_form, tensors))
@@ -100,8 +100,15 @@ class Compiled:
                 program = self._programs[signature] = self._compile(arguments)
             except Exception as error:
                 self._give_up(_reason(error))
-                return self._function(*arguments)
+                return self._call_eagerly(arguments)
+        self.ran_eagerly = False
         return program(tensors + self._tensors)
+
+    def _call_eagerly(self, arguments: Nest) -> Nest:
+        result = self._function(*arguments)
+        self._has_run = self.ran_eagerly = True
+        self.refresh()
+        return result
 
     def _give_up(self, reason: str) -> None:
         self.enabled = False

@@ -10,31 +10,25 @@ import dis
 import functools
 import itertools
 import operator
-import pickle
 import random
 import sys
 import types
-from collections.abc import Callable, Iterable, Iterator
-from typing import Any, NamedTuple
+from collections.abc import Iterable, Iterator
+from typing import Any, TypeAlias
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
-from alfcore.training.tracing.backend import version_of
+from alfcore.training.tracing import places
+from alfcore.training.tracing.places import Place
 from alfcore.updates.schedules import Dial
 
 _LIBRARIES = {"torch", "numpy", "tree", "gymnasium", *sys.stdlib_module_names}
 _ALWAYS_CALLED = {"forward", "backward", "__call__", "__getitem__"}
-_MISSING = object()
 
-
-class _Place(NamedTuple):
-    label: str
-    read: Callable[[], Any]
-    undo: Callable[[], Any]
-    is_summary: bool = True
-    """Whether `read` makes a new value to compare, or gives the very object that is held."""
+_Finds: TypeAlias = Iterator[Place | tuple[str, Any]]
+"""Places to watch, and labelled values to search on from."""
 
 
 class Watch:
@@ -45,31 +39,22 @@ class Watch:
     """
 
     def __init__(self, roots: Iterable[Any], *, tracing: bool = False) -> None:
-        self._tracing = tracing
-        roots, known = list(roots), 0
-        self._mentions = {("", name) for name in _ALWAYS_CALLED}
-        """Pairs of a class's name, or "" for any object, and an attribute that code reads."""
-        while len(self._mentions) > known:  # new code brings new names, which reach new code
-            known = len(self._mentions)
-            self._places: list[_Place] = []
-            self._seen: dict[int, Any] = {}
-            queue = collections.deque((type(root).__name__, root) for root in roots)
-            while queue:
-                label, value = queue.popleft()
-                if id(value) not in self._seen:
-                    self._seen[id(value)] = value
-                    queue.extend(self._visit(label, value))
+        found = _Search(tracing).from_roots(list(roots))
         if tracing:
-            self._keep("numpy's global generator", np.random.get_state, np.random.set_state)
-            self._keep("the generator of the random module", random.getstate, random.setstate)
-        self._places.sort(key=lambda place: place.is_summary)
+            found += [
+                places.generator(
+                    "numpy's global generator", np.random.get_state, np.random.set_state
+                ),
+                places.generator("the random module's generator", random.getstate, random.setstate),
+            ]
+        self._places = sorted(found, key=lambda place: place.is_summary)
         self._reads = [place.read for place in self._places]
         self._values = list(map(operator.call, self._reads))
         self._held = sum(not place.is_summary for place in self._places)
 
     def changed(self) -> str | None:
         """The name of a value that is no longer what it was, if there is one."""
-        # This runs before every compiled call, so the usual case stays out of Python's loops.
+        # This runs often, so the usual case stays out of Python's loops.
         now, held = list(map(operator.call, self._reads)), self._held
         if all(map(operator.is_, now[:held], self._values)) and now[held:] == self._values[held:]:
             return None
@@ -77,29 +62,47 @@ class Watch:
 
     def undo(self) -> None:
         """Put back what has changed."""
-        for place in list(self._changed_places()):
+        for place in self._changed_places():
             place.undo()
 
-    def _changed_places(self) -> Iterator[_Place]:
-        for place, before in zip(self._places, self._values, strict=True):
-            now = place.read()
-            by_value = place.is_summary or isinstance(before, int | float | str)
-            if now is not before and not (by_value and type(now) is type(before) and now == before):
-                yield place
+    def _changed_places(self) -> list[Place]:
+        pairs = zip(self._places, self._values, strict=True)
+        return [place for place, before in pairs if place.differs_from(before)]
 
-    def _visit(self, label: str, value: Any) -> Iterator[tuple[str, Any]]:
-        """Add the places that `value` has, and give what it refers to."""
+
+class _Search:
+    def __init__(self, includes_tensors: bool) -> None:
+        self._includes_tensors = includes_tensors
+        self._mentions = {("", name) for name in _ALWAYS_CALLED}
+        """Pairs of a class's name, or "" for any object, and an attribute that code reads."""
+
+    def from_roots(self, roots: list[Any]) -> list[Place]:
+        known, found, seen = len(self._mentions), [], {}
+        queue = collections.deque((type(root).__name__, root) for root in roots)
+        while queue:
+            label, value = queue.popleft()
+            if id(value) in seen:
+                continue
+            seen[id(value)] = value  # kept, so that no other object takes its id
+            for find in self._visit(label, value):
+                if not isinstance(find, Place):
+                    queue.append(find)
+                    continue
+                found.append(find)
+                if not find.is_summary:
+                    queue.append((find.label, find.read()))
+        # New code has brought new names, which may reach more of what was visited before.
+        return self.from_roots(roots) if len(self._mentions) > known else found
+
+    def _visit(self, label: str, value: Any) -> _Finds:
         match value:
-            case Tensor() if self._tracing and not value.requires_grad:
-                undo = functools.partial(value.copy_, value.clone())
-                self._places.append(_Place(label, functools.partial(version_of, value), undo))
+            case Tensor() if self._includes_tensors and not value.requires_grad:
+                yield places.tensor(label, value)
             case Tensor() | Dial() | str() | bytes() | int() | float() | None:
-                pass  # the graph reads tensors afresh
+                pass  # a graph reads tensors afresh, and the others cannot change
             case types.MethodType():
-                yield from [
-                    (type(value.__self__).__name__, value.__self__),
-                    (label, value.__func__),
-                ]
+                yield type(value.__self__).__name__, value.__self__
+                yield label, value.__func__
             case types.FunctionType():
                 yield from self._visit_function(value)
             case functools.partial():
@@ -107,131 +110,77 @@ class Watch:
             case property() | staticmethod() | classmethod():
                 yield label, value.fget if isinstance(value, property) else value.__func__
             case dict():
-                self._keep_items(label, value)
-                for key in value:
-                    yield self._keep_entry(f"{label}[{key!r}]", value, key)
+                yield places.items(label, value)
+                yield from (places.entry(f"{label}[{key!r}]", value, key) for key in value)
             case list() | collections.deque() | set():
-                self._keep_items(label, value)
+                yield places.items(label, value)
                 yield from ((f"{label}[{index}]", item) for index, item in enumerate(value))
             case tuple():
                 yield from ((label, item) for item in value)
             case np.ndarray():
-                if value.flags.writeable:
-                    self._places.append(
-                        _Place(
-                            label, value.tobytes, functools.partial(np.copyto, value, value.copy())
-                        )
-                    )
+                yield from [places.array(label, value)] if value.flags.writeable else []
             case np.random.Generator():
                 bits = value.bit_generator
-                self._keep(label, lambda: bits.state, functools.partial(setattr, bits, "state"))
+                set_state = functools.partial(setattr, bits, "state")
+                yield places.generator(label, lambda: bits.state, set_state)
             case np.random.RandomState():
-                self._keep(label, value.get_state, value.set_state)
+                yield places.generator(label, value.get_state, value.set_state)
             case random.Random():
-                self._keep(label, value.getstate, value.setstate)
+                yield places.generator(label, value.getstate, value.setstate)
+            case type() | types.ModuleType() if _package(value) in _LIBRARIES:
+                pass
             case _:
                 yield from self._visit_object(label, value)
 
-    def _visit_function(self, function: types.FunctionType) -> Iterator[tuple[str, Any]]:
-        own, names = _names_in(function.__code__)
+    def _visit_function(self, function: types.FunctionType) -> _Finds:
+        code, package = function.__code__, _package(function)
+        own, names = _names_in(code)
         # What a library's method reads from `self` says nothing about other classes.
         *_, owner, _ = "", *function.__qualname__.split(".")
-        is_method = owner.isidentifier() and _package(function) in ("alfcore", *_LIBRARIES)
+        is_method = owner.isidentifier() and package in ("alfcore", *_LIBRARIES)
         self._mentions |= {(owner if is_method else "", name) for name in own}
         self._mentions |= {("", name) for name in names}
-        if _package(function) in _LIBRARIES:
-            if hasattr(function, "__wrapped__"):
-                yield function.__name__, function.__wrapped__
+        if package in _LIBRARIES:
+            yield function.__name__, getattr(function, "__wrapped__", None)
             return
         for name in sorted(names & function.__globals__.keys()):
-            if _package(function) == "alfcore":  # our own globals are constants
-                if isinstance(found := function.__globals__[name], types.FunctionType):
-                    yield name, found
-            else:
-                yield self._keep_entry(name, function.__globals__, name)
-        for name, cell in zip(
-            function.__code__.co_freevars, function.__closure__ or (), strict=True
-        ):
+            if package != "alfcore":  # whose own globals are constants
+                yield places.entry(name, function.__globals__, name)
+            elif isinstance(helper := function.__globals__[name], types.FunctionType):
+                yield name, helper
+        for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
             with contextlib.suppress(ValueError):  # the variable has no value yet
-                read = functools.partial(getattr, cell, "cell_contents")
-                yield self._keep_value(
-                    name, read, functools.partial(setattr, cell, "cell_contents")
-                )
-        yield (
-            function.__name__,
-            (*(function.__defaults__ or ()), *(function.__kwdefaults__ or {}).values()),
-        )
+                yield places.attribute(name, cell, "cell_contents")
+        defaults = *(function.__defaults__ or ()), *(function.__kwdefaults__ or {}).values()
+        yield function.__name__, defaults
 
-    def _visit_object(self, label: str, value: Any) -> Iterator[tuple[str, Any]]:
-        is_class, is_module = isinstance(value, type), isinstance(value, types.ModuleType)
-        is_layer = isinstance(value, nn.Module | torch.optim.Optimizer)
-        if _package(value) in _LIBRARIES and (is_class or is_module):
-            return
-        kinds = () if is_module else (value if is_class else type(value)).__mro__
+    def _visit_object(self, label: str, value: Any) -> _Finds:
+        is_class = isinstance(value, type)
+        kinds = (value if is_class else type(value)).__mro__
         owners = {"", *(kind.__name__ for kind in kinds)}
         names = {name for owner, name in self._mentions if owner in owners}
+        # A layer's or an optimizer's own code says which of its settings matter.
+        is_layer = isinstance(value, nn.Module | torch.optim.Optimizer)
         for kind in kinds:
             if kind is nn.Module or (_package(kind) in _LIBRARIES and not is_layer):
                 continue
             for name in sorted(names & vars(kind).keys()):
-                found = vars(kind)[name]
-                if isinstance(found, types.MemberDescriptorType) and not is_class:
-                    read = functools.partial(getattr, value, name, _MISSING)
-                    yield self._keep_value(
-                        f"{label}.{name}", read, functools.partial(setattr, value, name)
-                    )
-                elif callable(found) or hasattr(found, "__get__"):
-                    yield name, found
+                member = vars(kind)[name]
+                if isinstance(member, types.MemberDescriptorType) and not is_class:
+                    yield places.attribute(f"{label}.{name}", value, name)
+                elif callable(member) or hasattr(member, "__get__"):
+                    yield name, member
                 elif _package(kind) not in ("alfcore", *_LIBRARIES):
-                    read = functools.partial(getattr, kind, name, _MISSING)
-                    yield self._keep_value(
-                        f"{kind.__name__}.{name}", read, functools.partial(setattr, kind, name)
-                    )
-        attributes = {} if is_class else getattr(value, "__dict__", {})
-        present = names.intersection(attributes)
-
-        def forget_new() -> None:
-            for name in names.intersection(attributes) - present:
-                del attributes[name]
-
-        read_names = functools.partial(names.intersection, attributes)
-        self._places.append(_Place(f"the attributes of {label}", read_names, forget_new))
-        for name in sorted(present):
-            if isinstance(value, nn.Module) and name in ("_parameters", "_buffers", "_modules"):
-                continue
-            yield self._keep_entry(f"{label}.{name}", attributes, name)
+                    yield places.attribute(f"{kind.__name__}.{name}", kind, name)
         if isinstance(value, nn.Module):
-            for name, child in value._modules.items():
-                self._keep_entry(f"{label}.{name}", value._modules, name)
-                yield f"{label}.{name}", child
-            for hooks in (value._forward_hooks, value._forward_pre_hooks):
-                yield f"the hooks of {label}", hooks
-
-    def _keep_entry(self, label: str, table: dict[Any, Any], key: Any) -> tuple[str, Any]:
-        read = functools.partial(table.get, key, _MISSING)
-        return self._keep_value(label, read, functools.partial(table.__setitem__, key))
-
-    def _keep_value(
-        self, label: str, read: Callable[[], Any], write: Callable[[Any], Any]
-    ) -> tuple[str, Any]:
-        value = read()
-        self._places.append(_Place(label, read, functools.partial(write, value), is_summary=False))
-        return label, value
-
-    def _keep_items(self, label: str, container: Any) -> None:
-        kept = container.copy()  # which also keeps the items alive, and so their ids unique
-
-        def undo() -> None:
-            container.clear()
-            (container.update if hasattr(container, "update") else container.extend)(kept)
-
-        self._places.append(_Place(label, lambda: list(map(id, container)), undo))
-
-    def _keep(self, label: str, get: Callable[[], Any], put: Callable[[Any], Any]) -> None:
-        """Watch the state of a random generator."""
-        self._places.append(
-            _Place(label, lambda: pickle.dumps(get()), functools.partial(put, get()))
-        )
+            names -= {"_parameters", "_buffers", "_modules"}
+            for name in value._modules:
+                yield places.entry(f"{label}.{name}", value._modules, name)
+            yield f"the hooks of {label}", (value._forward_hooks, value._forward_pre_hooks)
+        attributes = {} if is_class else getattr(value, "__dict__", {})
+        yield places.presence(f"the attributes of {label}", attributes, names)
+        for name in sorted(names.intersection(attributes)):
+            yield places.entry(f"{label}.{name}", attributes, name)
 
 
 def _package(value: Any) -> str:
