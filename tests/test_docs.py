@@ -27,7 +27,7 @@ def _small(monkeypatch, tmp_path):
 def test_a_pages_code_runs_and_its_links_lead_somewhere(page):
     text, namespace = page.read_text(encoding="utf-8"), {"__name__": "page"}
     for block in re.findall(r"```python\n(.*?)```", text, re.DOTALL):
-        exec(compile(block.replace("10_000\n", "500\n"), page.name, "exec"), namespace)
+        exec(compile(block.replace("10_000", "500"), page.name, "exec"), namespace)
     for target in re.findall(r"\]\(([\w./-]+)", text):
         assert (page.parent / target).exists()
 

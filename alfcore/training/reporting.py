@@ -12,7 +12,11 @@ Reporter = Callable[[Mapping[str, float]], None]
 
 METRICS_FILE = "metrics.jsonl"
 _PLAIN_LINES = 20
-_SHOWN = {"episode/return": "return", "eval/return": "eval", "steps_per_second": "steps/s"}
+_SHOWN = {
+    "episode/return": "return {:,.5g}",
+    "eval/return": "eval {:,.5g}",
+    "steps_per_second": "{:,.0f} steps/s",
+}
 
 
 def plain_numbers(record: Mapping[str, Any]) -> dict[str, float]:
@@ -62,7 +66,7 @@ def progress_display(total: int) -> Iterator[Reporter]:
     def status(record: Mapping[str, float]) -> str:
         latest.update(record)
         return "  ".join(
-            f"{label} {latest[name]:,.5g}" for name, label in _SHOWN.items() if name in latest
+            form.format(latest[name]) for name, form in _SHOWN.items() if name in latest
         )
 
     if not sys.stderr.isatty():
