@@ -1,0 +1,5 @@
+"""Plain data and tensors in files that are versioned, checked, atomic and free of pickle."""
+
+from alfcore.storage.files import UnreadableFileError
+
+__all__ = ["UnreadableFileError"]

@@ -1,0 +1,117 @@
+"""One safetensors file holds any plain data with tensors and arrays in it.
+
+Its metadata has the format's `version`, the data as JSON in `document`, and a `sha256` of both that
+and the tensors.
+"""
+
+import contextlib
+import hashlib
+import json
+import os
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import safetensors.torch
+import torch
+from torch import Tensor
+
+from alfcore.storage.plain import array_from, from_json, is_plain_array, to_json
+
+VERSION = 1
+
+
+class UnreadableFileError(ValueError):
+    """A file is damaged, or comes from a later alfcore."""
+
+
+def dumps(value: Any) -> bytes:
+    tensors: dict[str, Tensor] = {}
+
+    def keep(part: Any, path: str) -> Any:
+        name = f"{path}#{len(tensors)}" if path in tensors or path.startswith("_") else path
+        if isinstance(part, Tensor):
+            tensors[name] = part.detach().to("cpu", copy=True).contiguous()
+            return {"$tensor": name}
+        if is_plain_array(part):
+            tensors[name] = torch.from_numpy(np.frombuffer(part.tobytes(), np.uint8).copy())
+            return {"$array": [{"$tensor": name}, part.dtype.str, list(part.shape)]}
+        raise TypeError(
+            f"Cannot store the {type(part).__name__} at {path!r}. Use numbers, text, arrays and "
+            "tensors, in plain dicts, lists and tuples."
+        )
+
+    document = json.dumps(to_json(value, keep), allow_nan=False)
+    metadata = {"version": str(VERSION), "document": document, "sha256": _digest(document, tensors)}
+    return safetensors.torch.save(tensors, metadata)
+
+
+def loads(data: bytes, name: str = "The data") -> Any:
+    try:
+        stored = safetensors.torch.load(data)
+        metadata = json.loads(data[8 : 8 + int.from_bytes(data[:8], "little")])["__metadata__"]
+        version = int(metadata["version"])
+        if version == VERSION:
+            if _digest(metadata["document"], stored) != metadata["sha256"]:
+                raise ValueError("its contents do not match their checksum")
+            return from_json(json.loads(metadata["document"]), lambda *tag: _read(stored, *tag))
+    except Exception as error:
+        reason = f"it lacks {error}" if isinstance(error, KeyError) else error
+        raise UnreadableFileError(
+            f"{name} is cut short, altered, or no file of alfcore's: {reason}."
+        ) from None
+    raise UnreadableFileError(
+        f"{name} has format {version}, but this alfcore reads up to {VERSION}. Upgrade alfcore."
+    )
+
+
+def load(path: Path) -> Any:
+    return loads(path.read_bytes(), str(path))
+
+
+def write(path: Path, data: bytes, keep_old_as: Path | None = None) -> None:
+    """Replace a file, so that a crash at any moment leaves the old one or the new one whole."""
+    partial = path.with_name(f"{path.name}.partial")
+    try:
+        with explaining_failure(path), partial.open("wb") as file:
+            file.write(data)
+            file.flush()
+            os.fsync(file.fileno())
+        if keep_old_as and path.exists():
+            path.replace(keep_old_as)
+        partial.replace(path)
+    finally:
+        partial.unlink(missing_ok=True)
+    with contextlib.suppress(OSError):  # not every system can sync a directory
+        folder = os.open(path.parent, os.O_RDONLY)
+        try:
+            os.fsync(folder)
+        finally:
+            os.close(folder)
+
+
+@contextlib.contextmanager
+def explaining_failure(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        message = f"Cannot write {path}: {error.strerror}. What was saved before is unharmed"
+        raise OSError(error.errno, message) from None
+
+
+def _read(tensors: dict[str, Tensor], tag: str, content: Any) -> Any:
+    if tag == "$tensor":
+        return tensors[content].clone()  # torch's own alignment, on which rounding can depend
+    if tag == "$array":
+        return array_from(content[0].numpy(), *content[1:])
+    raise ValueError(f"it has the unknown tag {tag}")
+
+
+def _digest(document: str, tensors: dict[str, Tensor]) -> str:
+    digest = hashlib.sha256(document.encode())
+    for name, tensor in sorted(tensors.items()):
+        digest.update(f"{name} {tensor.dtype} {list(tensor.shape)}".encode())
+        if tensor.numel():
+            digest.update(tensor.reshape(-1).view(torch.uint8).numpy().data)
+    return digest.hexdigest()
