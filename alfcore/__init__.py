@@ -13,7 +13,7 @@ from alfcore.steps import (
     transition,
     truncation,
 )
-from alfcore.training import Policy, evaluate, train
+from alfcore.training import Policy, evaluate, load_policy, load_run, resume, train
 
 __all__ = [
     "AlgStep",
@@ -23,8 +23,11 @@ __all__ = [
     "StepType",
     "TimeStep",
     "evaluate",
+    "load_policy",
+    "load_run",
     "make_env",
     "restart",
+    "resume",
     "termination",
     "time_step_spec",
     "train",

@@ -45,7 +45,9 @@ def our_ppo(compile: bool, memory: str | None = None) -> Trainer:
 
     def advance(steps: int) -> int:
         before = run.steps
-        run.advance(before + steps)
+        while run.steps < before + steps:
+            run.iterate()
+        run.record()
         if any(is_compiled != compile for is_compiled in run.compiled.values()):
             raise RuntimeError(f"Part of the run is not compiled: {run.compiled}")
         return run.steps - before

@@ -130,3 +130,37 @@ def assert_close(actual, expected, tolerance=0.0):
 
 def assert_same_weights(one, other, tolerance=0.0):
     assert_close(one.algorithm.state_dict(), other.algorithm.state_dict(), tolerance)
+
+
+class Drift(gymnasium.Env):
+    """A user's environment that can be saved."""
+
+    observation_space = spaces.Box(-np.inf, np.inf, (2,), np.float64)
+    action_space = spaces.Discrete(2)
+
+    def __init__(self, origin=0.0):
+        self.origin = origin
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.place = self.np_random.normal(size=2)
+        return self.origin + self.place, {}
+
+    def step(self, action):
+        self.place = self.place + 0.3 * self.np_random.normal(size=2)
+        reward = float(action == (self.place[0] > 0))
+        return self.origin + self.place, reward, bool(abs(self.place[1]) > 1.5), False, {}
+
+    def state_dict(self):
+        return {"place": self.place}
+
+    def load_state_dict(self, state):
+        self.place = state["place"]
+
+
+def stop_at(steps):
+    def stop(run):
+        if run.steps >= steps:
+            run.stop()
+
+    return stop

@@ -2,6 +2,7 @@
 
 import abc
 import dataclasses
+from collections.abc import Sequence
 from typing import Any
 
 from alfcore import nest
@@ -45,6 +46,8 @@ class Algorithm(Declared):
         self.state_spec: Nest = ()
         self.train_state_spec: Nest = None
         """The state of `train_step`, if it is not the state of acting."""
+        self.critic_only: Sequence[str] = ()
+        """Paths of the observation that acting does not depend on. A policy needs none of them."""
         self.options = resolve_options(type(self), options)
         for name, value in self.options.items():
             # A module given as an option becomes a submodule where it is used, not here.

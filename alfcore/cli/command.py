@@ -1,18 +1,29 @@
 """Choosing a subcommand, and turning errors into messages."""
 
 import os
+import shlex
 import sys
 import traceback
+import warnings
 from collections.abc import Sequence
 from importlib.metadata import version
 from pathlib import Path
+from typing import Any
 
 import gymnasium
 
-from alfcore.cli import train
+from alfcore.cli import saved, train
 from alfcore.options import suggest
+from alfcore.training.saving.references import NeedsCodeError
 
-_COMMANDS = {"train": train.main}
+_COMMANDS = {
+    "train": train.main,
+    "resume": saved.resume,
+    "eval": saved.evaluate,
+    "play": saved.play,
+    "plot": saved.plot,
+    "export": saved.export,
+}
 _PACKAGE = Path(__file__).parent.parent
 
 
@@ -32,7 +43,16 @@ def main(arguments: Sequence[str] | None = None) -> int:
     try:
         if name not in _COMMANDS:
             raise ValueError(f"There is no command {name!r}. {suggest(name, _COMMANDS)}")
-        return _COMMANDS[name](rest)
+        with warnings.catch_warnings():
+            warnings.showwarning = _show_warning
+            return _COMMANDS[name](rest)
+    except NeedsCodeError as error:
+        allowed = shlex.join(["alfcore", name, *rest, "--allow-import"])
+        remedy = f"If you trust it, run: {allowed}"
+        if not error.is_importable:
+            remedy = "\n".join(["This needs Python.", *getattr(error, "__notes__", ())])
+        print(f"alfcore: error: {error}\n{remedy}", file=sys.stderr)
+        return 1
     except KeyboardInterrupt:
         print("alfcore: interrupted", file=sys.stderr)
         return 130
@@ -41,6 +61,10 @@ def main(arguments: Sequence[str] | None = None) -> int:
             raise
         print("alfcore: error:", error, *getattr(error, "__notes__", ()), file=sys.stderr)
         return 1
+
+
+def _show_warning(message: Warning | str, *_: Any, **__: Any) -> None:
+    print(f"alfcore: warning: {message}", file=sys.stderr)
 
 
 def _explains_itself(error: Exception) -> bool:

@@ -40,13 +40,44 @@ def flag_group(
     )
 
 
-def refuse_repeats(arguments: Sequence[str]) -> None:
+def parse(program: str, description: str | None, arguments: Sequence[str], **parts: Any) -> Any:
+    """Parse the arguments into `parts`: positional ones, and groups of flags."""
+    _refuse_repeats(arguments)
+    groups = [part for part in parts.values() if dataclasses.is_dataclass(part)]
+    names = [field.name for group in groups for field in dataclasses.fields(group)]
+    if taken := {name for name in names if names.count(name) > 1}:
+        raise ValueError(f"Rename the options {sorted(taken)}: the command has those flags.")
+    return tyro.cli(
+        dataclasses.make_dataclass("Command", list(parts.items())),
+        args=list(arguments),
+        prog=f"alfcore {program}",
+        description=inspect.cleandoc(description or "").partition("\n\n")[0],
+        config=(tyro.conf.OmitArgPrefixes,),
+    )
+
+
+def positional(metavar: str, help: str, kind: Any = str) -> Any:
+    return Annotated[kind, tyro.conf.Positional, tyro.conf.arg(metavar=metavar, help=help)]
+
+
+def given_flags(arguments: Sequence[str]) -> list[str]:
+    """The names of the options that the arguments set."""
+    flags = [word.partition("=")[0] for word in arguments if word.startswith("--")]
+    return [flag[2:].replace("-", "_").removeprefix("no_") for flag in flags]
+
+
+def read_value(name: str, value: Any, annotation: Any) -> Any:
+    """An option's value from a file, in which text means what it does in a flag."""
+    text_read = _read(value, annotation) if isinstance(value, str) else value
+    return check_option(name, text_read, annotation)
+
+
+def _refuse_repeats(arguments: Sequence[str]) -> None:
     """The parser would keep the last use of a flag, and drop the others' values in silence."""
-    flags = [
-        word.partition("=")[0].replace("_", "-") for word in arguments if word.startswith("--")
-    ]
-    if repeated := next((flag for flag in flags if flags.count(flag) > 1), None):
-        raise ValueError(f"{repeated} is given twice. Give it once, with all its values after it.")
+    names = given_flags(arguments)
+    if repeated := next((name for name in names if names.count(name) > 1), None):
+        flag = f"--{repeated.replace('_', '-')}"
+        raise ValueError(f"{flag} is given twice. Give it once, with all its values after it.")
 
 
 def _flag_type(name: str, option: Option) -> Any:
@@ -68,7 +99,7 @@ def _flag_type(name: str, option: Option) -> Any:
     else:
         return None
 
-    def parse(words: list[str]) -> Any:
+    def from_words(words: list[str]) -> Any:
         if nargs == "*" and words == ["none"]:
             return None if type(None) in choices else ()
         return check_option(name, read(words), option.annotation)
@@ -76,7 +107,7 @@ def _flag_type(name: str, option: Option) -> Any:
     spec = PrimitiveConstructorSpec(
         nargs,
         metavar,
-        instance_from_str=parse,
+        instance_from_str=from_words,
         is_instance=lambda _: True,
         str_from_instance=_write,
     )
@@ -142,6 +173,8 @@ def _write(value: Any) -> list[str]:
     for name, kind in _SCHEDULES.items():
         if isinstance(value, kind):
             return [f"{name}:{value.start:g}:{value.end:g}"]
+    if isinstance(value, Mapping):
+        return [f"{key}={json.dumps(item, default=str)}" for key, item in value.items()]
     if isinstance(value, tuple | list):
         return list(map(str, value)) or ["none"]
     return [str(value).lower() if isinstance(value, bool | None) else str(value)]

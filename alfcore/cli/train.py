@@ -1,20 +1,20 @@
 """`alfcore train`."""
 
-import dataclasses
+import argparse
 import inspect
-from collections.abc import Sequence
-from typing import Annotated, Any
-
-import tyro
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
 
 import alfcore.algorithms
 from alfcore.algorithms import Algorithm
-from alfcore.cli.flags import flag_group, refuse_repeats
-from alfcore.environments import make_env
+from alfcore.cli.config_file import ConfigFile, read_config
+from alfcore.cli.flags import flag_group, parse, positional
+from alfcore.environments import AlfEnvironment, make_env
 from alfcore.environments.factory import import_object
-from alfcore.options import suggest
-from alfcore.training import evaluate, train
-from alfcore.training.run import EVAL_SEED_OFFSET
+from alfcore.options import options_of, suggest
+from alfcore.training import Run, evaluate, train
+from alfcore.training.evaluation import EVAL_SEED_OFFSET
 
 _NUM_ENVS = 8
 
@@ -31,38 +31,48 @@ def main(arguments: Sequence[str]) -> int:
     if not arguments or arguments[0].startswith("-"):
         return _overview(asked=list(arguments[:1]) in (["-h"], ["--help"]))
     kind = _find_algorithm(arguments[0])
-    refuse_repeats(arguments)
     flags = _parse(kind, arguments)
     run, seed = vars(flags.run), flags.run.seed
     with make_env(flags.env, seed=seed, **vars(flags.environment)) as env:
         agent = kind(env.observation_spec(), env.action_spec(), seed=seed, **vars(flags.algorithm))
-        train(agent, env, **run)
-        print(evaluate(agent, env, run["eval_episodes"], seed=seed + EVAL_SEED_OFFSET))
+        print_evaluation(train(agent, env, **run), env, run)
     return 0
 
 
+def print_evaluation(run: Run, env: AlfEnvironment, options: Mapping[str, Any]) -> None:
+    if not run.rank:
+        seed = options["seed"] + EVAL_SEED_OFFSET
+        print(evaluate(run.algorithm, env, options["eval_episodes"], seed=seed))
+
+
 def _parse(kind: type[Algorithm], arguments: Sequence[str]) -> Any:
-    env_help = tyro.conf.arg(metavar="ENV", help='A Gymnasium id, or "module:factory".')
-    groups = {
-        "run": flag_group(train, omit=["callbacks"]),
-        "environment": flag_group(make_env, ["env", "seed", "auto_reset"], {"num_envs": _NUM_ENVS}),
-        "algorithm": flag_group(kind, omit=["seed"]),
+    owners: dict[str, tuple[Any, list[str]]] = {
+        "run": (train, ["algorithm", "env", "eval_env", "callbacks"]),
+        "environment": (make_env, ["env", "seed", "auto_reset"]),
+        "algorithm": (kind, ["seed"]),
     }
-    names = [field.name for group in groups.values() for field in dataclasses.fields(group)]
-    if taken := {name for name in names if names.count(name) > 1}:
-        raise ValueError(
-            f"Rename the options {sorted(taken)} of {kind.__name__}: the command has those flags."
-        )
-    command = dataclasses.make_dataclass(
-        "Train", [("env", Annotated[tyro.conf.Positional[str], env_help]), *groups.items()]
+    known = {
+        name: option
+        for owner, omitted in owners.values()
+        for name, option in options_of(owner).items()
+        if name not in omitted
+    }
+    early = argparse.ArgumentParser("alfcore train", add_help=False, allow_abbrev=False)
+    early.add_argument("--config")
+    path = early.parse_known_args(arguments)[0].config
+    from_file = read_config(Path(path), known, list(owners)) if path else {}
+    defaults = {"num_envs": _NUM_ENVS} | from_file
+    flags = parse(
+        f"train {arguments[0]}",
+        inspect.getdoc(kind),
+        arguments[1:],
+        env=positional("ENV", 'An id, or "module:factory".'),
+        file=flag_group(ConfigFile),
+        **{name: flag_group(*owner, defaults) for name, owner in owners.items()},
     )
-    return tyro.cli(
-        command,
-        args=list(arguments[1:]),
-        prog=f"alfcore train {arguments[0]}",
-        description=(inspect.getdoc(kind) or "").partition("\n\n")[0],
-        config=(tyro.conf.OmitArgPrefixes,),
-    )
+    environment = flags.environment
+    environment.env_kwargs = (from_file.get("env_kwargs") or {}) | (environment.env_kwargs or {})
+    return flags
 
 
 def _find_algorithm(name: str) -> type[Algorithm]:

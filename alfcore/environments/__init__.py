@@ -1,21 +1,29 @@
 """Batched environments that speak tensors, and the adapters that make Gymnasium's into them."""
 
 from alfcore.environments.base import AlfEnvironment
+from alfcore.environments.classic import CartPole, Pendulum
 from alfcore.environments.exchange import GymOptions
 from alfcore.environments.factory import make_env
+from alfcore.environments.functional import FunctionalEnvironment, Transition
 from alfcore.environments.gym_wrapper import AlfGymWrapper
 from alfcore.environments.parallel import ParallelAlfEnvironment, WorkerError
 from alfcore.environments.random import RandomAlfEnvironment
 from alfcore.environments.spaces import gym_space_from_tensor_spec, tensor_spec_from_gym_space
+from alfcore.environments.to_gym import to_gymnasium
 
 __all__ = [
     "AlfEnvironment",
     "AlfGymWrapper",
+    "CartPole",
+    "FunctionalEnvironment",
     "GymOptions",
     "ParallelAlfEnvironment",
+    "Pendulum",
     "RandomAlfEnvironment",
+    "Transition",
     "WorkerError",
     "gym_space_from_tensor_spec",
     "make_env",
     "tensor_spec_from_gym_space",
+    "to_gymnasium",
 ]

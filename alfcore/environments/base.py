@@ -1,7 +1,7 @@
 """The interface of every environment."""
 
 import abc
-from collections.abc import Callable
+from functools import partial
 from typing import Any, Self
 
 from alfcore.nest import Nest
@@ -10,6 +10,10 @@ from alfcore.specs import TensorSpec
 from alfcore.specs.values import require_tensor_specs
 from alfcore.steps import TimeStep, time_step_spec
 from alfcore.steps.time_step import SCALAR_REWARD
+
+
+class NotResumableError(Exception):
+    """An environment's state cannot be saved or restored. The message is a clause that says why."""
 
 
 class AlfEnvironment(abc.ABC):
@@ -35,7 +39,7 @@ class AlfEnvironment(abc.ABC):
         require_tensor_specs(observation_spec, "observation_spec")
         require_tensor_specs(action_spec, "action_spec")
         self.batch_size: int = check_option("batch_size", batch_size, Count)
-        self.remake: Callable[..., AlfEnvironment] | None = None
+        self.remake: partial[AlfEnvironment] | None = None
         """Builds another like this one, with `make_env` options changed, if it can be built."""
         self._spec = time_step_spec(observation_spec, action_spec, reward_spec, env_info_spec)
         self.seed(seed)
@@ -58,6 +62,11 @@ class AlfEnvironment(abc.ABC):
         """Whether the environment has neither been given a seed nor been started."""
         return self._next_seed is None and self._time_step is None
 
+    @property
+    def next_seed(self) -> int | None:
+        """The seed that the next reset starts from, if there is one."""
+        return self._next_seed
+
     def reset(self) -> TimeStep:
         """Start an episode in every row."""
         self._time_step, self._next_seed = self._reset(self._next_seed), None
@@ -73,6 +82,18 @@ class AlfEnvironment(abc.ABC):
     def current_time_step(self) -> TimeStep:
         """The step last returned, after a reset if there is none."""
         return self.reset() if self._time_step is None else self._time_step
+
+    def state_dict(self) -> Any:
+        """All that later steps depend on, as plain data and tensors. Exact resume needs it."""
+        raise NotResumableError(f"{type(self).__name__} has no state_dict and load_state_dict")
+
+    def load_state_dict(self, state: Any) -> None:
+        """Return to such a state. The environment has been reset."""
+        raise NotResumableError(f"{type(self).__name__} has no load_state_dict")
+
+    def continue_from(self, time_step: TimeStep) -> None:
+        """Make `time_step` the current one, after the state has been set by other means."""
+        self._time_step = time_step
 
     def is_success(self, row: int) -> bool | None:
         """Whether the episode that just ended in `row` succeeded, if the environment says."""

@@ -11,14 +11,19 @@ from gymnasium.vector.utils import iterate
 from gymnasium.wrappers import TransformObservation
 
 from alfcore import nest
+from alfcore.environments.base import NotResumableError
 from alfcore.environments.exchange import Exchange, GymOptions, Spaces
+from alfcore.environments.functional import FunctionalEnvironment
+from alfcore.environments.snapshots import EpisodeReplay, restore, snapshot
 from alfcore.nest import Nest
+from alfcore.seeding import global_states, set_global_states
 from alfcore.steps import StepType
 
 _OLD_API = (
     "This is the API of the old gym package, from before version 0.26. "
     "Convert the environment with shimmy's GymV21CompatibilityV0."
 )
+_HIDDEN = "a VectorEnv hides the state of its environments"
 
 
 class Driver(Protocol):
@@ -29,12 +34,18 @@ class Driver(Protocol):
 
     def step(self) -> None: ...
 
+    def state_dict(self) -> dict[str, Any]: ...
+
+    def load_state_dict(self, state: dict[str, Any]) -> None: ...
+
     def render(self) -> Any: ...
 
     def close(self) -> None: ...
 
 
 def require_gym_env(env: Any) -> gymnasium.Env[Any, Any]:
+    if isinstance(env, FunctionalEnvironment):
+        raise TypeError(f"{type(env).__name__} is batched in torch, and takes no workers.")
     if not isinstance(env, gymnasium.Env):
         is_old = any(kind.__module__.startswith("gym.") for kind in type(env).__mro__)
         raise TypeError(f"Expected a gymnasium.Env, but got {env!r}. {_OLD_API * is_old}".strip())
@@ -47,7 +58,8 @@ class EnvList:
     def __init__(
         self, envs: Sequence[gymnasium.Env[Any, Any]], exchange: Exchange, first_row: int = 0
     ) -> None:
-        self.envs, self.exchange = envs, exchange
+        self.envs = list(map(EpisodeReplay, envs)) if exchange.options.replay_on_resume else envs
+        self.exchange = exchange
         self.active_row, self._rows = first_row, range(first_row, first_row + len(envs))
 
     def reset(self, seed: int | None) -> None:
@@ -71,6 +83,18 @@ class EnvList:
             if not isinstance(result, (tuple, list)) or len(result) != 5:
                 raise TypeError(_wrong_result(row, "step", result, 5))
             exchange.write_step(row, *result)
+
+    def state_dict(self) -> dict[str, Any]:
+        """By row. Environments may also draw from the global generators of their process."""
+        rows = {row: snapshot(env) for row, env in zip(self._rows, self.envs, strict=True)}
+        return {"rows": rows, "generators": {self._rows.start: global_states()}}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        for row, env in zip(self._rows, self.envs, strict=True):
+            self.active_row = row
+            restore(env, state["rows"][row])
+        if generators := state["generators"].get(self._rows.start):
+            set_global_states(generators)
 
     def render(self) -> Any:
         return self.envs[0].render()
@@ -111,8 +135,9 @@ class VectorDriver:
     """
 
     def __init__(self, env: VectorEnv, options: GymOptions) -> None:
-        if not options.auto_reset:
-            raise ValueError("auto_reset=False needs separate environments, not a VectorEnv.")
+        if not options.auto_reset or options.replay_on_resume:
+            option = "replay_on_resume" if options.replay_on_resume else "auto_reset=False"
+            raise ValueError(f"{option} needs separate environments, not a VectorEnv.")
         reward_space = getattr(env.unwrapped, "reward_space", None)
         spaces = Spaces(env.single_observation_space, env.single_action_space, reward_space)
         self.env, self.exchange = env, Exchange(spaces, options, env.num_envs)
@@ -154,6 +179,12 @@ class VectorDriver:
         ended = exchange.step_type == StepType.LAST
         if self._mode is AutoresetMode.DISABLED and ended.any():
             self._write_resets(self._spare, ended, self._reset_only(ended))
+
+    def state_dict(self) -> dict[str, Any]:
+        raise NotResumableError(_HIDDEN)
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        raise NotResumableError(_HIDDEN)
 
     def render(self) -> Any:
         frames = self.env.render()

@@ -35,6 +35,8 @@ class GymOptions:
     """Lift info["action_mask"] into the observation."""
     drop: Sequence[str] = ()
     """Paths of observation leaves to leave out, such as text."""
+    replay_on_resume: bool = False
+    """Resume an episode by playing its actions again. For simulators without a state_dict."""
 
 
 class Spaces(NamedTuple):

@@ -10,10 +10,14 @@ import gymnasium
 from gymnasium.vector import VectorEnv
 
 from alfcore.environments.base import AlfEnvironment
+from alfcore.environments.classic import CartPole, Pendulum
 from alfcore.environments.exchange import GymOptions
+from alfcore.environments.functional import FunctionalBatch, FunctionalEnvironment
 from alfcore.environments.gym_wrapper import AlfGymWrapper
 from alfcore.environments.parallel import ParallelAlfEnvironment
 from alfcore.options import Count, Positive, Whole, checked, suggest
+
+BUILT_IN = {f"alfcore/{kind.__name__}": kind for kind in (CartPole, Pendulum)}
 
 
 @checked
@@ -33,8 +37,9 @@ def make_env(
     """Build a batch of environments.
 
     Args:
-        env: A Gymnasium id, "module:factory", a factory such as a class, or an environment
-            that exists already (Gymnasium's, a VectorEnv, or ours).
+        env: An id (Gymnasium's, or ours such as "alfcore/CartPole"), "module:factory", a factory
+            such as a class, or an environment that exists already: Gymnasium's, a VectorEnv, a
+            FunctionalEnvironment or an AlfEnvironment.
         num_envs: How many copies are stepped together.
         seed: Copy i is seeded with seed + i.
         workers: Processes to spread the copies over. With 0 they run in this process.
@@ -47,7 +52,10 @@ def make_env(
     """
     recipe = {name: value for name, value in locals().items() if name != "options"} | options
     is_built = isinstance(env, gymnasium.Env | VectorEnv | AlfEnvironment)
-    if is_built and (workers or env_kwargs or (num_envs > 1 and isinstance(env, gymnasium.Env))):
+    is_single = num_envs > 1 and isinstance(env, gymnasium.Env)
+    if (is_built or isinstance(env, FunctionalEnvironment)) and (
+        workers or env_kwargs or is_single
+    ):
         raise ValueError(
             f"num_envs, workers and env_kwargs need an id or a factory, but {env} exists already."
         )
@@ -57,7 +65,10 @@ def make_env(
         made = ParallelAlfEnvironment(
             [build] * num_envs, workers, seed, timeout=timeout, start_method=start_method, **options
         )
-    elif isinstance(first := build(), VectorEnv | AlfEnvironment):
+    elif isinstance(first := build(), FunctionalEnvironment):
+        _refuse_gym_options(first, options)
+        made = FunctionalBatch(first, num_envs, seed, max_episode_steps)
+    elif isinstance(first, VectorEnv | AlfEnvironment):
         made = _adopt_batch(first, num_envs, seed, options)
     else:
         made = AlfGymWrapper([first, *(build() for _ in range(num_envs - 1))], seed, **options)
@@ -72,6 +83,10 @@ def _build(
     wrappers: Sequence[str | Callable[..., Any]],
     max_episode_steps: int | None,
 ) -> Any:
+    if isinstance(source, str) and source.startswith("alfcore/"):
+        if source not in BUILT_IN:
+            raise ValueError(f"There is no environment {source!r}. {suggest(source, BUILT_IN)}")
+        source = BUILT_IN[source]
     if isinstance(source, str) and not _names_factory(source):
         # The adapter checks every step, so Gymnasium's checker would only cost time.
         defaults: dict[str, Any] = {
@@ -81,7 +96,10 @@ def _build(
         env = gymnasium.make(source, **defaults | dict(kwargs))
     else:
         source = import_object(source) if isinstance(source, str) else source
-        env = source(**kwargs) if callable(source) else source
+        is_factory = callable(source) and not isinstance(source, FunctionalEnvironment)
+        env = source(**kwargs) if is_factory else source
+        if isinstance(env, FunctionalEnvironment) and not wrappers:
+            return env
         if not isinstance(env, gymnasium.Env) and (wrappers or max_episode_steps):
             raise ValueError(f"wrappers and max_episode_steps need a gymnasium.Env, not {env!r}.")
         if max_episode_steps:
@@ -99,8 +117,8 @@ def _adopt_batch(
 ) -> AlfEnvironment:
     if isinstance(env, VectorEnv):
         env = AlfGymWrapper(env, **options)
-    elif changed := [name for name, value in options.items() if value != getattr(GymOptions, name)]:
-        raise ValueError(f"{changed[0]} is for Gymnasium environments, but got {env!r}.")
+    else:
+        _refuse_gym_options(env, options)
     if num_envs not in (1, env.batch_size):
         raise ValueError(
             f"num_envs is {num_envs}, but the environment is a batch of {env.batch_size}."
@@ -108,6 +126,11 @@ def _adopt_batch(
     if seed is not None:
         env.seed(seed)
     return env
+
+
+def _refuse_gym_options(env: Any, options: dict[str, Any]) -> None:
+    if changed := [name for name, value in options.items() if value != getattr(GymOptions, name)]:
+        raise ValueError(f"{changed[0]} is for Gymnasium environments, but got {env!r}.")
 
 
 def _names_factory(text: str) -> bool:

@@ -21,6 +21,9 @@ from alfcore.options import resolve_options
 from alfcore.specs.values import clipped_zeros
 from alfcore.steps import StepType, TimeStep
 
+# What an exchange holds that the next step reads.
+_CARRIED = ("step_type", "episode_step")
+
 
 class DrivenEnvironment(AlfEnvironment):
     """The tensor side of an `Exchange`: it checks what goes in and out, and copies it."""
@@ -41,6 +44,15 @@ class DrivenEnvironment(AlfEnvironment):
     def is_success(self, row: int) -> bool | None:
         flag = self._exchange.success[row]
         return None if flag < 0 else bool(flag)
+
+    def state_dict(self) -> dict[str, Any]:
+        arrays = {name: getattr(self._exchange, name).copy() for name in _CARRIED}
+        return self._driver.state_dict() | arrays
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self._driver.load_state_dict(state)
+        for name in _CARRIED:
+            getattr(self._exchange, name)[...] = state[name]
 
     def render(self) -> Any:
         return self._driver.render()

@@ -1,6 +1,7 @@
 """Reading the values that Gymnasium environments and users hand over, leaf by leaf."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from itertools import compress
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -9,7 +10,7 @@ from numpy.typing import NDArray
 
 from alfcore import nest
 from alfcore.nest import Nest
-from alfcore.nest.fields import keys_along
+from alfcore.nest.fields import is_under, keys_along
 from alfcore.nest.structure import children, is_namedtuple, join_path
 from alfcore.specs import ActionMasks, BoundedTensorSpec, TensorSpec
 from alfcore.specs.masks import ACTION_MASK, choices_per_element
@@ -125,10 +126,15 @@ def _with_mask(observation: Nest, mask: Nest) -> Nest:
 
 
 class ObservationReader:
-    """Copies raw observations into batches of arrays, one array a leaf, and checks them."""
+    """Copies raw observations into batches of arrays, one array a leaf, and checks them.
 
-    def __init__(self, observation_spec: Nest, action_spec: Nest) -> None:
+    Leaves under the paths of `skip` need not be there, and their arrays stay as they are.
+    """
+
+    def __init__(self, observation_spec: Nest, action_spec: Nest, skip: Sequence[str] = ()) -> None:
         self.leaves = leaves_of(observation_spec, "observation")
+        paths = [path for path, _ in nest.flatten_with_path(observation_spec)]
+        self._wanted = [not any(is_under(path, prefix) for prefix in skip) for path in paths]
         self._spec, self._actions = observation_spec, leaves_of(action_spec, "action")
         self._masks = ActionMasks(observation_spec, action_spec)
         self.has_mask, self._is_bare = bool(self._masks), not nest.is_nested(observation_spec)
@@ -146,7 +152,7 @@ class ObservationReader:
             return self.leaves[0].write(arrays[0], row, observation)
         if self.has_mask and not (isinstance(observation, Mapping) and ACTION_MASK in observation):
             observation = _with_mask(observation, self._mask_from(info, ended))
-        for leaf, array in zip(self.leaves, arrays, strict=True):
+        for leaf, array in compress(zip(self.leaves, arrays, strict=True), self._wanted):
             leaf.write(array, row, leaf.find(observation))
         return None
 

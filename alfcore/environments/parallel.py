@@ -4,15 +4,14 @@ import contextlib
 import mmap
 import multiprocessing
 import os
-import random
 import signal
 import tempfile
 import time
 import traceback
-import weakref
 from collections.abc import Callable, Sequence
 from multiprocessing.connection import Connection
 from multiprocessing.process import BaseProcess
+from multiprocessing.util import Finalize
 from pathlib import Path
 from typing import Annotated, Any, NamedTuple
 
@@ -21,10 +20,13 @@ import gymnasium
 import numpy as np
 import torch
 
+from alfcore.environments.base import NotResumableError
 from alfcore.environments.drivers import EnvList, require_gym_env
 from alfcore.environments.exchange import Exchange, GymOptions, Spaces, common_spaces
 from alfcore.environments.gym_wrapper import DrivenEnvironment
 from alfcore.options import Count, Positive, check_option, resolve_options
+from alfcore.seeding import seed_globals
+from alfcore.storage import files
 
 EnvFactory = Callable[[], gymnasium.Env[Any, Any]]
 
@@ -90,7 +92,8 @@ class _Pool:
     ) -> None:
         self._timeout = timeout
         self._workers: list[_Worker] = []
-        self._stop = weakref.finalize(self, _stop, self._workers, os.getpid())
+        # At exit this runs before multiprocessing would wait for the workers.
+        self._stop = Finalize(self, _stop, [self._workers], exitpriority=0)
         context: Any = multiprocessing.get_context(start_method)
         try:
             for part in np.array_split(np.arange(len(factories)), count):
@@ -116,6 +119,13 @@ class _Pool:
     def step(self) -> None:
         self._call(self._workers, "step")
 
+    def state_dict(self) -> dict[str, Any]:
+        parts = list(map(files.loads, self._call(self._workers, "state_dict")))
+        return {name: {k: v for part in parts for k, v in part[name].items()} for name in parts[0]}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self._call(self._workers, "load_state_dict", files.dumps(state))
+
     def render(self) -> Any:
         return self._call(self._workers[:1], "render")[0]
 
@@ -136,16 +146,19 @@ class _Pool:
             self._call(self._workers, options, batch_size, path)
 
     def _call(self, workers: Sequence[_Worker], *message: Any) -> list[Any]:
-        if not self._stop.alive:
+        if not self._stop.still_active():
             raise RuntimeError("The environment is closed.")
         try:
             for worker in workers:
                 with contextlib.suppress(OSError):  # a dead worker is reported below
                     worker.pipe.send(message)
-            return self._replies(workers, self._timeout)
+            replies = self._replies(workers, self._timeout)
         except BaseException:  # Ctrl-C too: replies would be out of step from here on
             self.close()
             raise
+        if refusals := [reply for reply in replies if isinstance(reply, NotResumableError)]:
+            raise refusals[0]
+        return replies
 
     def _replies(self, workers: Sequence[_Worker], timeout: float) -> list[Any]:
         deadline = time.monotonic() + timeout
@@ -170,9 +183,7 @@ def _reply(worker: _Worker, deadline: float, timeout: float) -> Any:
     return result
 
 
-def _stop(workers: list[_Worker], owner: int) -> None:
-    if os.getpid() != owner:  # a forked child has inherited the finalizer
-        return
+def _stop(workers: list[_Worker]) -> None:
     for worker in workers:
         with contextlib.suppress(OSError):
             worker.pipe.send(("close",))
@@ -192,11 +203,12 @@ def _map(path: Path) -> Any:
 def _work(pipe: Connection, parents_end: Connection, factories: bytes, rows: range) -> None:
     """The life of a worker. It ends on request, on an error, or when the parent is gone."""
     parents_end.close()
-    signal.signal(signal.SIGINT, signal.SIG_IGN)  # the parent decides what Ctrl-C does
+    for number in (signal.SIGINT, signal.SIGTERM):  # the parent may want to save our state first
+        signal.signal(number, signal.SIG_IGN)
     if _REPORT_SIGNAL:
         signal.signal(_REPORT_SIGNAL, _raise_timeout)
     torch.set_num_threads(1)
-    _seed_globals(None)
+    seed_globals(None)  # forked workers inherit one state, and many environments draw from it
     envs: list[gymnasium.Env[Any, Any]] = []
     driver = None
     try:
@@ -210,9 +222,7 @@ def _work(pipe: Connection, parents_end: Connection, factories: bytes, rows: ran
                 exchange = Exchange(Spaces.of(envs[0]), options, batch_size, lambda _: _map(path))  # noqa: B023
                 driver = EnvList(envs, exchange, rows.start)
             else:
-                if message[0] == "reset" and message[1] is not None:
-                    _seed_globals(message[1] + rows.start)
-                result = getattr(driver, message[0])(*message[1:])
+                result = _serve(driver, rows, *message)
             pipe.send(("", result))
     except BaseException:
         row = driver.active_row if driver else rows[min(len(envs), len(rows) - 1)]
@@ -225,11 +235,17 @@ def _work(pipe: Connection, parents_end: Connection, factories: bytes, rows: ran
             env.close()
 
 
-def _seed_globals(seed: int | None) -> None:
-    """Forked workers inherit one random state, and many environments draw from a global one."""
-    state = int(np.random.SeedSequence(seed).generate_state(1)[0])
-    for seed_one in (random.seed, np.random.seed, torch.default_generator.manual_seed):
-        seed_one(state)
+def _serve(driver: EnvList, rows: range, method: str, *arguments: Any) -> Any:
+    if method == "reset" and arguments[0] is not None:
+        seed_globals(arguments[0] + rows.start)
+    try:  # states travel as bytes, as a pipe would move their tensors to shared memory
+        if method == "state_dict":
+            return files.dumps(driver.state_dict())
+        if method == "load_state_dict":
+            arguments = (files.loads(*arguments),)
+        return getattr(driver, method)(*arguments)
+    except NotResumableError as refusal:
+        return refusal
 
 
 def _raise_timeout(*_: Any) -> None:

@@ -58,6 +58,13 @@ class RandomAlfEnvironment(AlfEnvironment):
         self._generator.seed()
         self._durations = torch.zeros(batch_size, dtype=torch.int64)
 
+    def state_dict(self) -> list[Tensor]:
+        return [self._generator.get_state(), self._durations.clone()]
+
+    def load_state_dict(self, state: list[Tensor]) -> None:
+        self._generator.set_state(state[0])
+        self._durations = state[1].clone()
+
     def _reset(self, seed: int | None) -> TimeStep:
         if seed is not None:
             self._generator.manual_seed(seed)

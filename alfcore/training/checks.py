@@ -24,11 +24,15 @@ def require_match(algorithm: Algorithm, env: AlfEnvironment) -> None:
     check_option("env", env, Environment)
     if not env.auto_reset:
         raise ValueError("Training and evaluation need an environment with auto_reset=True.")
+    require_same_specs(algorithm, env.observation_spec(), env.action_spec(), "The environment's")
+
+
+def require_same_specs(algorithm: Algorithm, observation: Nest, action: Nest, whose: str) -> None:
     for name, ours, theirs in [
-        ("observation", algorithm.observation_spec, env.observation_spec()),
-        ("action", algorithm.action_spec, env.action_spec()),
+        ("observation", algorithm.observation_spec, observation),
+        ("action", algorithm.action_spec, action),
     ]:
-        problem = f"The environment's {name} is not the one that the algorithm was built for."
+        problem = f"{whose} {name} is not the one that the algorithm was built for."
         try:
             nest.assert_same_structure(ours, theirs)
         except ValueError as error:

@@ -1,10 +1,15 @@
 """Acting in an environment to gather experience."""
 
+from typing import Any
+
 import torch
+from torch import Tensor
 
 from alfcore import nest
 from alfcore.algorithms import Algorithm
 from alfcore.environments import AlfEnvironment
+from alfcore.environments.base import NotResumableError
+from alfcore.environments.functional import FunctionalBatch, World
 from alfcore.nest import Nest
 from alfcore.nest.structure import Packer
 from alfcore.networks.network import device_of, mode
@@ -19,7 +24,8 @@ from alfcore.training.tracing import Compiled, can_compile
 class Collector:
     """Runs `rollout_step` in an environment, which it resets, on the algorithm's device.
 
-    Episodes and the algorithm's state carry on from one call of `collect` to the next.
+    Episodes and the algorithm's state carry on from one call of `collect` to the next. A
+    functional environment steps in the policy's graph, on its device and with its noise.
     """
 
     def __init__(
@@ -38,11 +44,22 @@ class Collector:
         """The episodes that ended during the latest `collect`."""
         name = f"{type(algorithm).__name__}.rollout_step"
         enabled = compile and not debug and can_compile()
-        self.act = Compiled(self._act, algorithm, name, [algorithm.rollout_step], enabled)
+        self._device = device_of(algorithm)
+        self._functional = env if isinstance(env, FunctionalBatch) else None
+        runs: list[Any] = [algorithm.rollout_step]
+        if self._functional:
+            rules = self._functional.rules.to(self._device)
+            runs += [rules.reset, rules.step, rules.observe, rules.info]
+        act = self._act_and_advance if self._functional else self._act
+        self.act = Compiled(act, algorithm, name, runs, enabled)
         self._pack_row: Packer | None = None
-        self._device, self._tracker = device_of(algorithm), EpisodeTracker(env)
-        self._state = algorithm.initial_state(env.batch_size)
-        self._time_step = env.reset()
+        self.restart()
+
+    def restart(self) -> None:
+        """Start a new episode in every row."""
+        self._tracker = EpisodeTracker(self.env)
+        self._state = self.algorithm.initial_state(self.env.batch_size)
+        self._time_step = self.env.reset()
 
     def collect(self, length: int) -> Experience:
         """Step every row of the environment `length` times, and return `[length + 1, B]`.
@@ -56,23 +73,69 @@ class Collector:
                 "Something else has stepped or reset the collector's environment. "
                 "Evaluate on a separate one."
             )
-        rows = []
         with mode(self.algorithm, training=False), torch.no_grad():
             self.act.refresh()
-            for time in range(length + 1):
-                time_step = self._time_step
-                if time_step.step_type.device != self._device:
-                    time_step = time_step.to(self._device)
-                action, state, *row = self.act(time_step, self._state)
-                rows.append(row)
-                if time < length:
-                    self._time_step, self._state = self.env.step(action), state
-                    self._tracker.observe(self._time_step)
+            env = self._functional
+            rows = self._unroll_together(env, length) if env else self._unroll(length)
         experience: Experience = self._pack_row(map(torch.stack, zip(*rows, strict=True)))  # type: ignore[misc]
+        if env:
+            env.check(experience.time_step)
         self.episodes = self._tracker.update(nest.index(experience.time_step, slice(1, None)))
         valid = valid_mask(experience.time_step.step_type)
         self.steps += int(valid.sum())
         return experience._replace(valid=valid, weight=torch.ones_like(valid, dtype=torch.float32))
+
+    def state_dict(self) -> dict[str, Any]:
+        """The episodes under way; or, under "obstacle", why the environment cannot be saved."""
+        try:
+            env = self.env.state_dict()
+        except NotResumableError as error:
+            return {"steps": self.steps, "obstacle": str(error)}
+        carried = flatten_params((self._time_step, self._state))
+        tracker = self._tracker.state_dict()
+        return {"steps": self.steps, "env": env, "carried": carried, "tracker": tracker}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        """Carry on with the saved episodes, or raise a `NotResumableError`."""
+        self.steps = state["steps"]
+        if "obstacle" in state:
+            raise NotResumableError(state["obstacle"])
+        like = self._time_step, self._state
+        ours, saved = flatten_params(like), state["carried"]
+        if [leaf.shape for leaf in ours] != [leaf.shape for leaf in saved]:
+            raise NotResumableError("the environment's steps differ in shape from those saved")
+        self.env.load_state_dict(state["env"])
+        self._tracker.load_state_dict(state["tracker"])
+        moved = (leaf.to(own.device) for leaf, own in zip(saved, ours, strict=True))
+        self._time_step, self._state = params_packer(like)(moved)
+        self.env.continue_from(self._time_step)
+
+    def _unroll(self, length: int) -> list[list[Tensor]]:
+        rows = []
+        for time in range(length + 1):
+            time_step = self._time_step
+            if time_step.step_type.device != self._device:
+                time_step = time_step.to(self._device)
+            action, state, *row = self.act(time_step, self._state)
+            rows.append(row)
+            if time < length:
+                self._time_step, self._state = self.env.step(action), state
+                self._tracker.observe(self._time_step)
+        return rows
+
+    def _unroll_together(self, env: FunctionalBatch, length: int) -> list[list[Tensor]]:
+        rows = []
+        for time in range(length + 1):
+            carried, *row = self.act(env.world, self._time_step, self._state)
+            rows.append(row)
+            if time < length:
+                env.world, self._time_step, self._state = carried
+        env.continue_from(self._time_step)
+        return rows
+
+    def _act_and_advance(self, world: World, time_step: TimeStep, state: Nest) -> list[Nest]:
+        action, state, *row = self._act(time_step, state)
+        return [(*self._functional.advance(world, time_step, action), state), *row]  # type: ignore[union-attr]
 
     def _act(self, time_step: TimeStep, state: Nest) -> list[Nest]:
         """The action, the next state, and the row to store, flat so that no step repacks it."""

@@ -50,7 +50,8 @@ class EpisodeTracker:
         counts = step_type != StepType.FIRST
         starts, ended = np.zeros_like(self.lengths), []
         endings = np.argwhere(step_type == StepType.LAST).tolist()
-        for (time, row), is_success in zip(endings, self._successes, strict=True):
+        successes = self._successes or [None] * len(endings)
+        for (time, row), is_success in zip(endings, successes, strict=True):
             span = slice(starts[row], time + 1), row
             self.lengths[row] += np.count_nonzero(counts[span])
             for total, latest, column in zip(self._sums, self._latest, columns, strict=True):
@@ -68,6 +69,13 @@ class EpisodeTracker:
         self._successes = []
         return ended
 
+    def state_dict(self) -> list[np.ndarray]:
+        return [self.lengths, *self._sums, *self._latest]
+
+    def load_state_dict(self, state: list[np.ndarray]) -> None:
+        for array, saved in zip(self.state_dict(), state, strict=True):
+            array[...] = saved
+
     def end(self, row: int, is_success: bool | None = None) -> Episode:
         """Close the episode of one row, as far as it has got."""
         reward = self._sums[0][row]
@@ -75,6 +83,8 @@ class EpisodeTracker:
         for path, total, last in zip(self._paths, self._sums[1:], self._latest[1:], strict=True):
             details |= _entries(f"info/{path}/sum", total[row])
             details |= _entries(f"info/{path}/last", last[row])
+        if is_success is None and "info/is_success/last" in details:
+            is_success = details["info/is_success/last"] > 0
         if is_success is not None:
             details["success"] = float(is_success)
         episode = Episode(row, float(reward.sum()), int(self.lengths[row]), details)

@@ -2,7 +2,9 @@
 
 import statistics
 import warnings
+from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 
@@ -11,9 +13,13 @@ from alfcore.algorithms import Algorithm
 from alfcore.networks.network import mode
 from alfcore.options import Count, Whole, checked
 from alfcore.seeding import seeded
+from alfcore.steps import TimeStep
 from alfcore.training.checks import Environment, require_match, require_step
 from alfcore.training.episodes import Episode, EpisodeTracker, summarize
 from alfcore.training.resources import move, using_threads
+
+EVAL_SEED_OFFSET = 1_000_000
+"""Added to a run's seed for evaluation, so that its episodes are not those of training."""
 
 
 @dataclass(frozen=True)
@@ -57,6 +63,7 @@ def evaluate(
     explore: bool = False,
     max_episode_steps: Count = 30_000,
     device: str | torch.device | None = None,
+    on_step: Callable[[TimeStep], Any] = lambda _: None,
 ) -> Evaluation:
     """Run whole episodes. The algorithm and torch's generator stay as they were.
 
@@ -70,6 +77,7 @@ def evaluate(
         explore: Act with `rollout_step`, as in training.
         max_episode_steps: An episode is cut off here, with a warning.
         device: Move the algorithm there first.
+        on_step: Called with each step that the environment returns.
     """
     require_match(algorithm, env)
     device = move(algorithm, device)
@@ -89,11 +97,11 @@ def evaluate(
             # One row cannot be reset alone. So after a cut it waits, until all start over.
             playing = {row for row, quota in enumerate(quotas) if quota}
             tracker, state = EpisodeTracker(env), algorithm.initial_state(env.batch_size)
-            time_step = env.reset()
+            on_step(time_step := env.reset())
             require_step(act(time_step.to(device), state), algorithm, env.batch_size, act.__name__)
             while playing:
                 action, state, _ = act(time_step.to(device), state)
-                time_step = env.step(action)
+                on_step(time_step := env.step(action))
                 tracker.observe(time_step)
                 just_ended = tracker.update(nest.index(time_step, None))
                 ended = {episode.row: episode for episode in just_ended if episode.row in playing}

@@ -1,40 +1,38 @@
 """Carrying out the phases that an algorithm declares."""
 
-import math
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
-from typing import NamedTuple
+from typing import Any
 
+import numpy as np
 import torch
-from torch import Tensor, nn
 
 from alfcore.algorithms import Algorithm
-from alfcore.nest import Nest
-from alfcore.networks.network import device_of, mode
+from alfcore.networks.network import mode
 from alfcore.networks.weights import Weights
-from alfcore.seeding import RandomState
-from alfcore.specs.distribution_spec import map_params
 from alfcore.steps import Experience
-from alfcore.training import debugging, losses
-from alfcore.training.checks import require_batch
-from alfcore.training.episodes import means
-from alfcore.training.tracing import Compiled, can_compile
-from alfcore.updates import Objective, Phase, Update
-from alfcore.updates.rules import Outcome, total_norm
-from alfcore.updates.sources import Windows
+from alfcore.training.phase_runner import PhaseRunner
+from alfcore.training.ranks import Ranks
+from alfcore.training.tracing import can_compile
 
 
 class Learner:
     """Trains an algorithm on experience. It owns the counters and the state of the optimizers.
 
-    Build it after the algorithm is on its device.
+    Build it after the algorithm is on its device. In a process group of `torch.distributed`, each
+    rank learns from the experience of all, and works out its share of each minibatch.
     """
 
     def __init__(self, algorithm: Algorithm, *, compile: bool = False, debug: bool = False) -> None:
         compile = compile and not debug and can_compile()
-        self.algorithm, self.iterations = algorithm, 0
+        self.algorithm, self.ranks, self.iterations = algorithm, Ranks(), 0
+        self.steps = 0
+        """The valid transitions taken in so far, from all ranks."""
+        self.ranks.copy_from_first(Weights(algorithm).read())
+        # All ranks cut the same minibatches.
+        self._random = np.random.default_rng(self.ranks.gather(int(torch.randint(2**62, ())))[0])
+        self._buffers = Weights(algorithm, list(algorithm.buffers()))
         self.runners = [
-            PhaseRunner(algorithm, phase, compile, debug) for phase in algorithm.phases()
+            PhaseRunner(algorithm, phase, self.ranks, compile, debug)
+            for phase in algorithm.phases()
         ]
         names = [runner.phase.name for runner in self.runners]
         if len(set(names)) < len(names):
@@ -57,166 +55,35 @@ class Learner:
     def learn(self, experience: Experience) -> dict[str, float]:
         """One iteration on new experience. Returns the mean losses and metrics of its updates."""
         metrics: dict[str, float] = {}
+        experience = self.ranks.join(experience)
         with mode(self.algorithm, training=False), torch.no_grad():
             for runner in self.runners:
                 if self.iterations % runner.phase.every == 0:
                     prefix = f"{runner.phase.name}/" if runner.phase.name else ""
-                    results = runner.run(experience)
+                    results = runner.run(experience, self._random)
                     metrics |= {prefix + name: value for name, value in results.items()}
             self.algorithm.after_iteration(experience)
+        self.ranks.copy_from_first(self._buffers.read())  # BatchNorm has seen only a share
         self.iterations += 1
+        self.steps += int(experience.valid.sum())
         return metrics
 
-
-class _Scalars(NamedTuple):
-    names: tuple[str, ...]
-    values: Tensor
-
-
-class _Group:
-    """The parameters that one `Update` trains, and its rule."""
-
-    def __init__(self, algorithm: Algorithm, update: Update) -> None:
-        chosen = {
-            id(parameter)
-            for part in update.trains
-            for parameter in (part.parameters() if isinstance(part, nn.Module) else [part])
+    def state_dict(self) -> dict[str, Any]:
+        return {
+            "steps": self.steps,
+            "iterations": self.iterations,
+            "random": self._random.bit_generator.state,
+            "phases": [runner.state_dict() for runner in self.runners],
         }
-        named = {name: p for name, p in algorithm.named_parameters() if id(p) in chosen}
-        self.names = [name for name, parameter in named.items() if parameter.requires_grad]
-        if len(named) < len(chosen) or not self.names:
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self.steps, self.iterations = state["steps"], state["iterations"]
+        self._random.bit_generator.state = state["random"]
+        trained = [[group.names for group in runner.groups] for runner in self.runners]
+        if trained != [phase["trains"] for phase in state["phases"]]:
             raise ValueError(
-                f"An Update must train parameters of {type(algorithm).__name__}, at least one of "
-                "them not frozen, and nothing else."
+                "The saved run trained other parameters, or in other phases. To go on from its "
+                "weights, start a new run with load_run(run_dir).agent()."
             )
-        self.rule = update.rule
-        self.weights = Weights(algorithm, [named[name] for name in self.names])
-
-    def direction(
-        self, loss_names: list[str], outcome: Outcome, evaluate: Callable[[], Outcome]
-    ) -> list[Tensor]:
-        """The rule's direction. `evaluate` runs the step again, and gave `outcome`."""
-
-        def evaluate_at(parameters: Sequence[Tensor]) -> Outcome:
-            with self.weights.replaced(parameters):
-                return evaluate()
-
-        parameters = dict(zip(self.names, self.weights.read(), strict=True))
-        parts = self.rule.direction(Objective(parameters, loss_names, outcome, evaluate_at))
-        return [part.detach() if part.requires_grad else part for part in parts]
-
-
-class PhaseRunner:
-    """One phase. Each update is two graphs: one finds the directions, and one applies them.
-
-    Only the second writes weights, so a non-finite loss is caught while they are still good.
-    """
-
-    def __init__(self, algorithm: Algorithm, phase: Phase, compile: bool, debug: bool) -> None:
-        self.phase, self.updates = phase, 0
-        self._algorithm, self._debug = algorithm, debug
-        self.groups = [_Group(algorithm, update) for update in phase.updates]
-        self.states = [group.rule.initial_state(group.weights.read()) for group in self.groups]
-        self._buffers = Weights(algorithm, list(algorithm.buffers()))
-        name = f"{type(algorithm).__name__}.{getattr(phase.step, '__name__', phase.name)}"
-        rules = [group.rule for group in self.groups]
-        reading = [phase.step, algorithm.initial_train_state, *(rule.direction for rule in rules)]
-        writing = [phase.after_update, *(rule.apply for rule in rules)]
-        self.find = Compiled(self._find, algorithm, name, reading, compile)
-        self.apply = Compiled(self._apply, algorithm, f"The update after {name}", writing, compile)
-
-    def run(self, experience: Experience) -> dict[str, float]:
-        phase = self.phase
-        records: list[dict[str, float]] = []
-        if phase.preprocess:
-            experience = phase.preprocess(experience)
-        if not self.updates:
-            _require_experience(experience)
-        with mode(self._algorithm, training=True), self._keeping_buffers_finite():
-            for windows in phase.source.batches(experience):
-                if not records or self.apply.ran_eagerly:
-                    self.find.refresh()
-                noise = RandomState(device_of(self._algorithm)) if self._debug else None
-                directions, scalars = self.find(experience, windows)
-                record = dict(zip(scalars.names, scalars.values.tolist(), strict=True))
-                if problem := self._non_finite(record):
-                    raise FloatingPointError(
-                        f"{problem} {self._explain(experience, windows, noise)}"
-                    )
-                if phase.stop and phase.stop(record):
-                    return means([*records, record])
-                if not records or self.find.ran_eagerly:
-                    self.apply.refresh()
-                self.apply(directions, self.states)
-                records.append(record)
-                self.updates += 1
-        return means(records)
-
-    def _find(self, experience: Experience, windows: Windows) -> tuple[Nest, _Scalars]:
-        batch = windows.cut(experience)
-        stored = map_params(lambda leaf: leaf[0], batch.state)
-        state = self._algorithm.initial_train_state(stored, windows.valid.shape[1])
-
-        def evaluate() -> Outcome:
-            return losses.reduce(self.phase.step(batch, state), batch)
-
-        with torch.enable_grad():
-            outcome, directions = evaluate(), []
-            scalars = {f"loss/{name}": loss for name, loss in outcome.losses.items()}
-            scalars |= outcome.metrics
-            wanted = [update.losses for update in self.phase.updates]
-            chosen = losses.assign_losses(wanted, list(outcome.losses))
-            for group, names in zip(self.groups, chosen, strict=True):
-                directions.append(group.direction(names, outcome, evaluate))
-                if self._debug:
-                    own = {name: outcome.losses[name] for name in names}
-                    scalars |= debugging.gradient_norms(own, group.weights.read())
-        scalars["gradient_norm"] = total_norm([part for parts in directions for part in parts])
-        return directions, _Scalars(tuple(scalars), torch.stack(list(scalars.values())))
-
-    def _apply(self, directions: list[list[Tensor]], states: list[Nest]) -> tuple[()]:
-        for group, direction, state in zip(self.groups, directions, states, strict=True):
-            group.rule.apply(group.weights.read(), direction, state)
-        if self.phase.after_update:
-            self.phase.after_update()
-        return ()
-
-    @contextmanager
-    def _keeping_buffers_finite(self) -> Iterator[None]:
-        """A failed update has already written to buffers, such as BatchNorm's. Repair those."""
-        saved = [buffer.clone() for buffer in self._buffers.read()]
-        try:
-            yield
-        except FloatingPointError:
-            for buffer, good in zip(self._buffers.read(), saved, strict=True):
-                if not buffer.isfinite().all():
-                    buffer.copy_(good)
-            raise
-
-    def _non_finite(self, record: dict[str, float]) -> str | None:
-        for name, value in record.items():
-            if not math.isfinite(value) and (name.startswith("loss/") or name == "gradient_norm"):
-                return (
-                    f"{name} of {self.find.name} is {value} in update {self.updates + 1}, "
-                    "which was not applied."
-                )
-        return None
-
-    def _explain(self, experience: Experience, windows: Windows, noise: RandomState | None) -> str:
-        """Where an update went wrong, found by running it again on the same noise."""
-        if noise is None:
-            return "debug=True finds where that starts."
-        noise.restore()
-        inputs = {
-            "experience": windows.cut(experience),
-            "weights": dict(self._algorithm.named_parameters()),
-        }
-        return debugging.first_non_finite(inputs, lambda: self.find(experience, windows))
-
-
-def _require_experience(experience: Experience) -> None:
-    if not isinstance(experience, Experience):
-        raise TypeError(
-            f"Preprocessing must return the Experience, but returned {experience!r:.100}."
-        )
-    require_batch(experience, tuple(experience.valid.shape), "experience")
+        for runner, saved in zip(self.runners, state["phases"], strict=True):
+            runner.load_state_dict(saved)

@@ -16,6 +16,7 @@ from alfcore.networks.network import mode
 from alfcore.options import check_option
 from alfcore.seeding import seeded
 from alfcore.specs import clip_to_spec
+from alfcore.specs.values import clipped_zeros
 from alfcore.steps import StepType, restart
 from alfcore.training.resources import move
 
@@ -23,7 +24,8 @@ from alfcore.training.resources import move
 class Policy:
     """Plays a plain Gymnasium environment: its own values go in and come out.
 
-    It holds the algorithm's memory, so call `reset` before each episode.
+    It holds the algorithm's memory, so call `reset` before each episode. Observations may lack
+    the leaves that are `critic_only`.
 
     Args:
         algorithm: Acts with `predict_step`.
@@ -45,7 +47,9 @@ class Policy:
         check_option("algorithm", algorithm, Algorithm)
         self.algorithm, self._device = algorithm, move(algorithm, device)
         self._act = algorithm.rollout_step if explore else algorithm.predict_step
-        self._reader = ObservationReader(algorithm.observation_spec, algorithm.action_spec)
+        self._reader = ObservationReader(
+            algorithm.observation_spec, algorithm.action_spec, algorithm.critic_only
+        )
         self._actions = leaves_of(algorithm.action_spec, "action")
         own_space = gym_space_from_tensor_spec(algorithm.action_spec)
         self._spaces = leaf_spaces(own_space if action_space is None else action_space)
@@ -78,7 +82,7 @@ class Policy:
         return nest.pack_sequence_as(action_spec, map(_to_gym, arrays, nest.flatten(self._spaces)))
 
     def _read(self, observation: Nest, info: Any) -> Nest:
-        arrays = [leaf.spec.numpy_zeros(1) for leaf in self._reader.leaves]
+        arrays = [clipped_zeros(leaf.spec, 1).numpy() for leaf in self._reader.leaves]
         self._reader.write(arrays, 0, observation, info)
         batch = nest.pack_sequence_as(
             self.algorithm.observation_spec, map(torch.from_numpy, arrays)

@@ -1,4 +1,4 @@
-"""Where the records of a run go: a file of JSON Lines, and the screen."""
+"""Where the records of a run go: JSON Lines, TensorBoard and the screen."""
 
 import json
 import math
@@ -8,9 +8,10 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+from alfcore.extras import require
+
 Reporter = Callable[[Mapping[str, float]], None]
 
-METRICS_FILE = "metrics.jsonl"
 _PLAIN_LINES = 20
 _SHOWN = {
     "episode/return": "return {:,.5g}",
@@ -30,38 +31,44 @@ def plain_numbers(record: Mapping[str, Any]) -> dict[str, float]:
     return plain
 
 
-@contextmanager
-def metrics_file(run_dir: Path) -> Iterator[Reporter]:
-    """Writes each record as one line, at once. It never overwrites another run's."""
-    if run_dir.exists() and not run_dir.is_dir():
-        raise FileExistsError(f"run_dir {str(run_dir)!r} is a file. Choose a directory.")
-    run_dir.mkdir(parents=True, exist_ok=True)
-    path = run_dir / METRICS_FILE
-    if path.exists():
-        raise FileExistsError(
-            f"run_dir {str(run_dir)!r} holds a run already. Choose another, or delete it."
-        )
-    with path.open("x", encoding="utf-8") as file:
+def json_line(record: Mapping[str, float]) -> str:
+    strict = {name: value if math.isfinite(value) else None for name, value in record.items()}
+    return json.dumps(strict) + "\n"
 
-        def write(record: Mapping[str, float]) -> None:
-            strict = {
-                name: value if math.isfinite(value) else None for name, value in record.items()
-            }
-            print(json.dumps(strict), file=file, flush=True)
 
+def read_metrics(path: Path) -> list[dict[str, float]]:
+    """The records of a metrics file. A last line that a crash has cut short is left out."""
+    text = path.read_text(encoding="utf-8-sig", errors="replace") if path.exists() else ""
+    lines, records = text.splitlines(keepends=True), []
+    for number, line in enumerate(lines, 1):
         try:
-            yield write
-        finally:
-            is_empty = file.tell() == 0
-            file.close()
-            if is_empty:  # a run that failed at once should not block its next attempt
-                path.unlink()
+            record = {k: math.nan if v is None else v for k, v in json.loads(line).items()}
+            records.append(plain_numbers({"steps": record["steps"]} | record))
+        except (ValueError, TypeError, AttributeError, KeyError):
+            if line.strip() and line.endswith("\n"):
+                raise ValueError(f"Line {number} of {path} is no record of metrics.") from None
+    return records
 
 
 @contextmanager
-def progress_display(total: int) -> Iterator[Reporter]:
+def tensorboard_writer(folder: Path, steps: int) -> Iterator[Reporter]:
+    """Writes each metric as a scalar. What the folder holds from after `steps` is hidden."""
+    require("tensorboard", "tensorboard")
+    from torch.utils.tensorboard import SummaryWriter
+
+    def write(record: Mapping[str, float]) -> None:
+        for name in record.keys() - {"steps"}:
+            writer.add_scalar(name, float(record[name]), record["steps"])
+        writer.flush()
+
+    with SummaryWriter(folder, purge_step=steps + 1 if steps else None) as writer:
+        yield write
+
+
+@contextmanager
+def progress_display(total: int, start: int = 0) -> Iterator[Reporter]:
     """A bar on a terminal, and else about twenty plain lines. Both go to standard error."""
-    latest: dict[str, float] = {}
+    latest: dict[str, float] = {"steps": start}
 
     def status(record: Mapping[str, float]) -> str:
         latest.update(record)
@@ -72,7 +79,7 @@ def progress_display(total: int) -> Iterator[Reporter]:
     if not sys.stderr.isatty():
 
         def write(record: Mapping[str, float]) -> None:
-            before, steps, text = latest.get("steps", 0), record["steps"], status(record)
+            before, steps, text = latest["steps"], record["steps"], status(record)
             if (
                 steps * _PLAIN_LINES // total > before * _PLAIN_LINES // total
                 or "eval/return" in record
@@ -97,7 +104,7 @@ def progress_display(total: int) -> Iterator[Reporter]:
         auto_refresh=False,
         redirect_stdout=False,
     ) as bar:
-        task = bar.add_task("", total=total)
+        task = bar.add_task("", total=total, completed=start)
         yield lambda record: bar.update(
             task, completed=record["steps"], description=status(record), refresh=True
         )

@@ -1,5 +1,6 @@
 """Choices of device, threads and compilation. They go by the planned work, never by a clock."""
 
+import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 
@@ -23,6 +24,8 @@ _SAVED_RECURRING = 0.0003
 def move(algorithm: Algorithm, device: torch.device | str | None) -> torch.device:
     """Move the algorithm if a device is given, and return the one that it is on."""
     if device is not None:
+        if str(device) == "cuda" and "LOCAL_RANK" in os.environ:  # torchrun: a GPU for each rank
+            device = f"cuda:{os.environ['LOCAL_RANK']}"
         try:
             torch.empty(0, device=device)
         except (RuntimeError, AssertionError, ImportError) as error:

@@ -1,46 +1,43 @@
-"""`train`: the loop that joins a collector and a learner."""
+"""A run: a collector and a learner, with their counters and records."""
 
-import contextlib
 import time
-from collections.abc import Callable, Sequence
-from os import PathLike
-from pathlib import Path
-from typing import Any, Literal
+from typing import Any
 
-import torch
-
-from alfcore.algorithms import Algorithm
-from alfcore.environments import AlfEnvironment
-from alfcore.options import Count, Whole, checked
-from alfcore.seeding import seeded
-from alfcore.training import reporting, resources
-from alfcore.training.checks import Environment, require_match
+from alfcore.networks.network import device_of
+from alfcore.seeding import RandomState
+from alfcore.training import resources
 from alfcore.training.collector import Collector
 from alfcore.training.episodes import Episode, means, summarize
-from alfcore.training.evaluation import evaluate
 from alfcore.training.learner import Learner
-from alfcore.training.tracing import Compiled, can_compile
+from alfcore.training.tracing import Compiled
 from alfcore.updates import set_progress
-
-EVAL_SEED_OFFSET = 1_000_000
-"""Added to a run's seed for evaluation, so that its episodes are not those of training."""
 
 
 class Run:
     """A training run: what callbacks get, and what `train` returns."""
 
-    def __init__(self, collector: Collector, learner: Learner, total_steps: int) -> None:
+    def __init__(
+        self, collector: Collector, learner: Learner, total_steps: int, horizon: int | None = None
+    ) -> None:
         self.algorithm, self.collector, self.learner = learner.algorithm, collector, learner
-        self.total_steps = total_steps
+        self.total_steps, self.horizon = total_steps, horizon or total_steps
+        self.rank = learner.ranks.rank
+        """This process's number under torchrun, and else 0."""
         self.history: list[dict[str, float]] = []
         """The records so far, as in the metrics file."""
-        self._length = resources.unroll_length(self.algorithm, collector.env.batch_size)
-        self._is_stopped, self._start = False, time.perf_counter()
+        self.is_stopped = False
+        num_envs = collector.env.batch_size * learner.ranks.size
+        self._length = resources.unroll_length(self.algorithm, num_envs)
+        self._start, self._episode_count = time.perf_counter(), 0
+        # What has happened since the last record.
+        self._episodes: list[Episode] = []
+        self._results: list[dict[str, float]] = []
+        self._work = {"steps": 0, "seconds": 0.0}
 
     @property
     def steps(self) -> int:
-        """The valid transitions collected so far."""
-        return self.collector.steps
+        """The valid transitions collected so far, over all ranks."""
+        return self.learner.steps
 
     @property
     def metrics(self) -> dict[str, float]:
@@ -49,7 +46,7 @@ class Run:
 
     @property
     def is_done(self) -> bool:
-        return self._is_stopped or self.steps >= self.total_steps
+        return self.is_stopped or self.steps >= self.total_steps
 
     @property
     def compiled(self) -> dict[str, bool]:
@@ -62,128 +59,69 @@ class Run:
 
     def stop(self) -> None:
         """End the run after the current callbacks."""
-        self._is_stopped = True
+        self.is_stopped = True
 
-    def advance(self, until: int) -> None:
-        """Train until there are `until` steps, and add one record of that stretch."""
-        episodes: list[Episode] = []
-        results = []
+    def iterate(self) -> None:
+        """Collect once, and learn from that."""
         steps, start = self.steps, time.perf_counter() - self.compile_seconds
-        while self.steps < until:
-            set_progress(self.algorithm, self.steps / self.total_steps)
-            results.append(self.learner.learn(self.collector.collect(self._length)))
-            episodes += self.collector.episodes
-        now = time.perf_counter()
+        set_progress(self.algorithm, min(steps / self.horizon, 1.0))
+        self._results.append(self.learner.learn(self.collector.collect(self._length)))
+        self._episodes += self.collector.episodes
+        self._work["steps"] += self.steps - steps
+        self._work["seconds"] += time.perf_counter() - self.compile_seconds - start
+
+    def record(self) -> None:
+        """Add a record of the iterations since the last one to the history."""
+        each = self.learner.ranks.gather(list(map(tuple, self._episodes)))
+        episodes = [Episode(*episode) for of_rank in each for episode in of_rank]
+        self._episode_count += len(episodes)
         record: dict[str, float] = {
             "steps": self.steps,
             "updates": self.learner.updates,
-            "episodes": (self.metrics["episodes"] if self.history else 0) + len(episodes),
-            "seconds": now - self._start,
-            "steps_per_second": (self.steps - steps) / (now - self.compile_seconds - start),
+            "episodes": self._episode_count,
+            "seconds": time.perf_counter() - self._start,
+            "steps_per_second": self._work["steps"] / self._work["seconds"],
             "compiled": any(self.compiled.values()),
             "learning_rate": float(self.algorithm.learning_rate),
         }
         record |= {f"episode/{name}": value for name, value in summarize(episodes).items()}
-        self.history.append(
-            record | {f"train/{name}": value for name, value in means(results).items()}
-        )
+        record |= {f"train/{name}": value for name, value in means(self._results).items()}
+        self.history.append(record)
+        self._episodes, self._results, self._work = [], [], dict.fromkeys(self._work, 0)
+
+    def state_dict(self) -> dict[str, Any]:
+        """Everything that the rest of the run depends on. All ranks must call this together."""
+        own = {
+            "collector": self.collector.state_dict(),
+            "noise": RandomState(device_of(self.algorithm)).state_dict(),
+            "episodes": list(map(tuple, self._episodes)),
+            "graphs": [function.state_dict() for function in self._functions()],
+        }
+        return {
+            "weights": self.algorithm.state_dict(),
+            "learner": self.learner.state_dict(),
+            "ranks": self.learner.ranks.gather(own),
+            "seconds": time.perf_counter() - self._start,
+            "episode_count": self._episode_count,
+            "results": self._results,
+            "work": self._work,
+        }
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        """Take up a state, apart from the collector's, which may not fit the environment."""
+        self.algorithm.load_state_dict(state["weights"])
+        self.learner.load_state_dict(state["learner"])
+        self._start = time.perf_counter() - state["seconds"]
+        self._episode_count = state["episode_count"]
+        self._results, self._work = state["results"], state["work"]
+        if self.rank < len(state["ranks"]):
+            own, noise = state["ranks"][self.rank], RandomState(device_of(self.algorithm))
+            noise.load_state_dict(own["noise"])
+            noise.restore()
+            self._episodes = [Episode(*episode) for episode in own["episodes"]]
+            for function, saved in zip(self._functions(), own["graphs"], strict=True):
+                function.load_state_dict(saved)
 
     def _functions(self) -> list[Compiled]:
         updating = [part for runner in self.learner.runners for part in (runner.find, runner.apply)]
         return [self.collector.act, *updating]
-
-
-@checked
-def train(
-    algorithm: Algorithm,
-    env: Environment,
-    steps: Count,
-    *,
-    seed: Whole = 0,
-    run_dir: str | PathLike[str] | None = None,
-    compile: Literal["auto"] | bool = "auto",
-    device: str | torch.device | None = None,
-    threads: Count | None = None,
-    debug: bool = False,
-    progress: bool = True,
-    log_every: Count = 1000,
-    eval_every: Count | None = None,
-    eval_episodes: Count = 10,
-    eval_env: Environment | None = None,
-    callbacks: Sequence[Callable[[Run], Any]] = (),
-) -> Run:
-    """Train an algorithm in an environment.
-
-    Args:
-        algorithm: It is changed in place.
-        env: It is reset first, and stays open.
-        steps: Transitions to collect, over all environments. The last iteration runs to its end.
-        seed: Seeds exploration and shuffling, and the environment if that has no seed.
-        run_dir: Write metrics.jsonl to this directory.
-        compile: Trace and compile acting and updating; "auto" does if the run is long enough.
-        device: Where the algorithm runs, such as cuda. By default it stays where it is.
-        threads: torch's threads during the run. By default one for small networks.
-        debug: Run eagerly, check each step, log each loss's gradient norm, and trace a NaN to its
-            source.
-        progress: Show a progress bar, or plain lines when not on a terminal.
-        log_every: Steps between records of the metrics.
-        eval_every: Steps between evaluations, on a separate environment.
-        eval_episodes: Episodes in each evaluation.
-        eval_env: The environment for those. By default `make_env` builds another like `env`.
-        callbacks: Each is called with the `Run` at every record, before that is logged.
-    """
-    require_match(algorithm, env)
-    device = resources.move(algorithm, device)
-    if compile == "auto":
-        compile = resources.is_worth_compiling(algorithm, env.batch_size, steps)
-    compile = compile and not debug and can_compile()
-    with contextlib.ExitStack() as stack:
-        stack.enter_context(resources.using_threads(algorithm, env, threads))
-        stack.enter_context(seeded(seed, device))
-        if eval_every or eval_env:
-            eval_env = stack.enter_context(_evaluation_env(env, eval_env, eval_every))
-            require_match(algorithm, eval_env)
-        reporters = [stack.enter_context(reporting.metrics_file(Path(run_dir)))] if run_dir else []
-        if env.needs_seed:
-            env.seed(seed)
-        set_progress(algorithm, 0.0)
-        learner = Learner(algorithm, compile=compile, debug=debug)
-        run = Run(Collector(algorithm, env, compile=compile, debug=debug), learner, steps)
-        if progress:
-            reporters.append(stack.enter_context(reporting.progress_display(steps)))
-        while not run.is_done:
-            next_eval = _next_multiple(run.steps, eval_every or steps)
-            run.advance(min(_next_multiple(run.steps, log_every), next_eval, steps))
-            if eval_env and run.steps >= min(next_eval, steps):
-                result = evaluate(algorithm, eval_env, eval_episodes, seed=seed + EVAL_SEED_OFFSET)
-                run.metrics.update(
-                    {f"eval/{name}": value for name, value in result.metrics.items()}
-                )
-            with seeded(None, device):  # whatever they draw, the run is the same
-                for callback in callbacks:
-                    callback(run)
-            run.history[-1] = reporting.plain_numbers(run.metrics)
-            for report in reporters:
-                report(run.metrics)
-    return run
-
-
-def _next_multiple(steps: int, interval: int) -> int:
-    return (steps // interval + 1) * interval
-
-
-def _evaluation_env(
-    env: AlfEnvironment, eval_env: AlfEnvironment | None, every: int | None
-) -> contextlib.AbstractContextManager[AlfEnvironment]:
-    """The caller's own stays open; one that is built here is closed."""
-    if every is None:
-        raise ValueError("eval_env is given, but eval_every does not say when to evaluate.")
-    if eval_env is env:
-        raise ValueError("eval_env must be a separate environment from the one that is trained in.")
-    if eval_env is not None:
-        return contextlib.nullcontext(eval_env)
-    if env.remake is None:
-        raise ValueError(
-            "eval_every needs an eval_env, unless make_env built env from an id or a factory."
-        )
-    return env.remake()

@@ -8,6 +8,7 @@ from typing import Any, Literal, NamedTuple, TypeAlias, TypeVar
 import torch
 from torch import Tensor
 
+from alfcore import nest
 from alfcore.nest import Nest
 
 Function = TypeVar("Function", bound=Callable[..., Any])
@@ -90,6 +91,15 @@ class UpdateRule(abc.ABC):
         """What `apply` keeps between updates. The learner owns it."""
         return ()
 
+    def save(self, state: Nest) -> Any:
+        """A state as plain data and tensors, for a checkpoint."""
+        return nest.flatten(state)
+
+    def restore(self, saved: Any, parameters: Sequence[Tensor]) -> Nest:
+        """The inverse of `save`."""
+        leaves = nest.to_device(saved, parameters[0].device)
+        return nest.pack_sequence_as(self.initial_state(parameters), leaves)
+
     def direction(self, objective: Objective) -> list[Tensor]:
         """One tensor for each parameter. By default, the gradient."""
         return objective.gradient()
@@ -133,6 +143,22 @@ class Optimize(UpdateRule):
                 f"{type(optimizer).__name__}. Use an Update for each group, or your own UpdateRule."
             )
         return OptimizerState(optimizer, [{} for _ in parameters])
+
+    def save(self, state: OptimizerState) -> Any:
+        return {"kind": type(state.optimizer).__name__, "slots": state.slots}
+
+    def restore(self, saved: Any, parameters: Sequence[Tensor]) -> OptimizerState:
+        state = self.initial_state(parameters)
+        if saved["kind"] == type(state.optimizer).__name__ and any(saved["slots"]):
+            # The optimizer knows each slot's device and dtype.
+            groups = state.optimizer.state_dict()["param_groups"]
+            loaded = {"state": dict(enumerate(saved["slots"])), "param_groups": groups}
+            state.optimizer.load_state_dict(loaded)
+            for parameter, slots in zip(parameters, state.slots, strict=True):
+                for name, slot in state.optimizer.state.pop(parameter).items():
+                    is_alike = isinstance(slot, Tensor) and slot.shape == parameter.shape
+                    slots[name] = _laid_out_like(parameter, slot) if is_alike else slot
+        return state
 
     def apply(
         self, parameters: Sequence[Tensor], direction: Sequence[Tensor], state: OptimizerState

@@ -15,7 +15,7 @@ Schedule: TypeAlias = Callable[[float], float]
 
 
 @dataclass(frozen=True)
-class _Ramp:
+class Ramp:
     start: float
     end: float = 0.0
     until: float = 1.0
@@ -29,7 +29,7 @@ class _Ramp:
         return min(progress / self.until, 1.0)
 
 
-class LinearSchedule(_Ramp):
+class LinearSchedule(Ramp):
     """A straight line from `start` to `end`."""
 
     def __call__(self, progress: float) -> float:
@@ -37,7 +37,7 @@ class LinearSchedule(_Ramp):
         return (1 - share) * self.start + share * self.end
 
 
-class CosineSchedule(_Ramp):
+class CosineSchedule(Ramp):
     """Half a cosine wave from `start` to `end`."""
 
     def __call__(self, progress: float) -> float:
@@ -45,7 +45,7 @@ class CosineSchedule(_Ramp):
         return (1 - share) * self.start + share * self.end
 
 
-class ExponentialSchedule(_Ramp):
+class ExponentialSchedule(Ramp):
     """From `start` to `end` by the same factor in each stretch of the run."""
 
     def __post_init__(self) -> None:
@@ -67,15 +67,16 @@ class Dial(nn.Module):
     def __init__(self, name: str, accepts: Any) -> None:
         super().__init__()
         self._name, self._accepts, self._progress = name, accepts, 0.0
-        self._setting: float | Schedule = 0.0
+        self.setting: float | Schedule = 0.0
+        self.is_reassigned = False
         self.register_buffer("value", torch.zeros(()))
 
     def set(self, setting: float | Schedule) -> None:
-        self._setting = setting
+        self.setting = setting
         self.turn(self._progress)
 
     def turn(self, progress: float) -> None:
-        value = self._setting(progress) if callable(self._setting) else self._setting
+        value = self.setting(progress) if callable(self.setting) else self.setting
         self.value.fill_(check_option(self._name, value, self._accepts))
         self._progress = progress
 
@@ -101,7 +102,9 @@ class Scheduled:
         return self if module is None else getattr(module, self._dial).value
 
     def __set__(self, module: nn.Module, setting: "float | Tensor | Schedule | Scheduled") -> None:
-        if not hasattr(module, self._dial):
+        if hasattr(module, self._dial):
+            getattr(module, self._dial).is_reassigned = True
+        else:
             module.add_module(self._dial, Dial(self._name, self.accepts))
         given = setting.item() if isinstance(setting, Tensor) else setting  # as `rate *= 0.5` gives
         getattr(module, self._dial).set(check_option(self._name, given, self.option.annotation))
@@ -109,6 +112,11 @@ class Scheduled:
 
 def set_progress(module: nn.Module, progress: float) -> None:
     """Move every scheduled option of `module` and its parts to `progress`, from 0 to 1."""
-    for part in module.modules():
-        if isinstance(part, Dial):
-            part.turn(progress)
+    for dial in dials_of(module).values():
+        dial.turn(progress)
+
+
+def dials_of(module: nn.Module) -> dict[str, Dial]:
+    """The scheduled options of a module and its parts, by dotted name."""
+    parts = module.named_modules()
+    return {name.removesuffix("_dial"): part for name, part in parts if isinstance(part, Dial)}

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -34,6 +35,13 @@ class Windows(NamedTuple):
         batch: Experience = map_params(gather, experience._replace(valid=()))
         return batch._replace(valid=self.valid)
 
+    def share(self, rank: int, size: int) -> "Windows":
+        """One of `size` parts of equal shape. Spare slots hold a window that is not valid."""
+        count = self.valid.shape[1]
+        chosen = rank + size * torch.arange(-(-count // size), device=self.valid.device)
+        places, valid = (field[:, chosen % count] for field in self)
+        return Windows(places, valid & (chosen < count))
+
 
 @dataclass(frozen=True)
 class Rollout:
@@ -55,7 +63,7 @@ class Rollout:
     def length_for(self, num_envs: int) -> int:
         return self.length or max(_USUAL_LENGTH, _USUAL_STEPS // num_envs)
 
-    def batches(self, experience: Experience) -> Iterator[Windows]:
+    def batches(self, experience: Experience, random: np.random.Generator) -> Iterator[Windows]:
         """Each epoch, every valid transition once, in batches of one shape and even size."""
         length, width = len(experience.valid) - 1, experience.valid.shape[1]
         window = min(self.window or length, self.batch_size or length, length)
@@ -70,7 +78,7 @@ class Rollout:
         deal = torch.arange(slots * count, device=useful.device).reshape(slots, count).T
         source, is_real = deal % len(useful), deal < len(useful)
         for _ in range(self.epochs):
-            chosen = useful[torch.randperm(len(useful), device=useful.device)][source]
+            chosen = useful[torch.from_numpy(random.permutation(len(useful)))][source]
             places, valid = windows.places[:, chosen], windows.valid[:, chosen] & is_real
             yield from map(Windows, places.unbind(1), valid.unbind(1))
 

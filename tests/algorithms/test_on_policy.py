@@ -32,7 +32,7 @@ def test_it_learns_cartpole(algorithm, steps):
 
 
 def test_ppo_learns_a_nested_masked_mixed_task_that_needs_memory():
-    result = score(CueTask, PPO, 20_000, memory="lstm")
+    result = score(CueTask, PPO, 30_000, memory="lstm")
     assert result.mean_return > 0.9  # without memory, 0.67 at most
     assert result.metrics["success"] == 1
 
@@ -60,7 +60,7 @@ def test_the_ratio_is_1_before_the_first_update_of_each_rollout(memory, share_fe
     for _ in range(2):
         experience = collector.collect(10)
         prepared = agent.preprocess_experience(experience)
-        for windows in phase.source.batches(prepared):
+        for windows in phase.source.batches(prepared, np.random.default_rng(0)):
             batch = windows.cut(prepared)
             estimates, _ = agent.estimate(batch.time_step, nest.index(batch.state, 0))
             assert_close(

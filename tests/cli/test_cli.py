@@ -22,7 +22,9 @@ def run(command):
 
 def test_flags_reach_the_algorithm_the_environment_and_the_run(monkeypatch, tmp_path, capsys):
     runs = []
-    spy = functools.wraps(alfcore.train)(lambda *a, **k: runs.append(alfcore.train(*a, **k)))
+    spy = functools.wraps(alfcore.train)(
+        lambda *a, **k: runs.append(alfcore.train(*a, **k)) or runs[0]
+    )
     monkeypatch.setattr(alfcore.cli.train, "train", spy)
     status = run(
         f"train ppo tests.toys:Counter --steps 1e1 --seed 3 --run-dir {tmp_path} --memory lstm "

@@ -1,6 +1,7 @@
 import copy
 from functools import partial
 
+import numpy as np
 import pytest
 import torch
 from torch import nn
@@ -24,6 +25,9 @@ def test_schedules(schedule, values):
     assert [schedule(progress) for progress in (0, 0.25, 0.5, 1)] == pytest.approx(values)
 
 
+RANDOM = np.random.default_rng(0)
+
+
 def numbered(length, width, last_share=0.2):
     """An experience whose observation is `100 * time + column`."""
     step_type = torch.where(torch.rand(length + 1, width) < last_share, 2, 1)
@@ -38,7 +42,7 @@ def numbered(length, width, last_share=0.2):
 def test_an_epoch_trains_on_each_valid_transition_once(batch_size, window, bootstrap):
     experience = numbered(10, 3)
     source = Rollout(epochs=2, batch_size=batch_size, window=window, bootstrap=bootstrap)
-    batches = [windows.cut(experience) for windows in source.batches(experience)]
+    batches = [windows.cut(experience) for windows in source.batches(experience, RANDOM)]
     seen = torch.cat([batch.time_step.observation[batch.valid] for batch in batches]).tolist()
     expected = experience.time_step.observation[experience.valid].tolist()
     assert sorted(seen[: len(expected)]) == sorted(seen[len(expected) :]) == expected
@@ -51,10 +55,10 @@ def test_an_epoch_trains_on_each_valid_transition_once(batch_size, window, boots
 
 def test_minibatches_are_even_and_shuffled():
     experience = numbered(9, 1, last_share=0)
-    batches = list(Rollout(epochs=2, batch_size=8, window=1).batches(experience))
+    batches = list(Rollout(epochs=2, batch_size=8, window=1).batches(experience, RANDOM))
     assert [int(batch.valid.sum()) for batch in batches] == [5, 4, 5, 4]
     assert not torch.equal(batches[0].places, batches[2].places)
-    assert list(Rollout().batches(numbered(1, 2, last_share=1))) == []
+    assert list(Rollout().batches(numbered(1, 2, last_share=1), RANDOM)) == []
 
 
 @pytest.mark.parametrize(

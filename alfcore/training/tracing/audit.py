@@ -26,29 +26,33 @@ def audit(
     weights: Weights,
 ) -> None:
     """Run both on the same values and noise, and compare results and writes. Nothing is kept."""
-    given = _tensors(arguments)
-    inputs = given + weights.read()
-    before = [tensor.clone() for tensor in inputs]
-
-    def effects(run: Callable[[], Nest]) -> tuple[list[Tensor], list[Tensor]]:
-        try:
-            with seeded(None, inputs[-1].device), weights.replaced(weights.read()):
-                results = [result.double() + 0 for result in _tensors(run())]
-                after = zip(given + weights.read(), before, strict=True)
-                return results, [new.double() - old.double() for new, old in after]
-        finally:
-            for tensor, old in zip(inputs, before, strict=True):
-                if not torch.equal(tensor, old):
-                    tensor.copy_(old)
-
-    results, writes = effects(lambda: function(*arguments))
-    its_results, its_writes = effects(lambda: program(inputs))
+    inputs = _tensors(arguments) + weights.read()
+    results, writes = rehearse(lambda: function(*arguments), arguments, weights)
+    its_results, its_writes = rehearse(lambda: program(inputs), arguments, weights)
     # A result that should be 0 holds the rounding errors of the others.
     scale = max((_size(result.clamp(-1e3, 1e3)) for result in results), default=0.0) + 1
     if not all(map(_agree, results, its_results, [10 * scale] * len(results))):
         raise UnfaithfulError("its graph gave other results than it does")
-    if not all(map(_agree, writes, its_writes, map(_size, before))):
+    if not all(map(_agree, writes, its_writes, map(_size, inputs))):
         raise UnfaithfulError("its graph wrote other values than it does")
+
+
+def rehearse(
+    run: Callable[[], Nest], arguments: Nest, weights: Weights
+) -> tuple[list[Tensor], list[Tensor]]:
+    """The results of `run`, and what it adds to the arguments and weights, which is then undone."""
+    given = _tensors(arguments)
+    inputs = given + weights.read()
+    before = [tensor.clone() for tensor in inputs]
+    try:
+        with seeded(None, inputs[-1].device), weights.replaced(weights.read()):
+            results = [result.double() + 0 for result in _tensors(run())]
+            after = zip(given + weights.read(), before, strict=True)
+            return results, [new.double() - old.double() for new, old in after]
+    finally:
+        for tensor, old in zip(inputs, before, strict=True):
+            if not torch.equal(tensor, old):
+                tensor.copy_(old)
 
 
 def _tensors(value: Nest) -> list[Tensor]:

@@ -15,7 +15,7 @@ from alfcore.nest import Nest
 from alfcore.networks.weights import Weights
 from alfcore.specs.distribution_spec import flatten_params, params_packer
 from alfcore.training.tracing import backend
-from alfcore.training.tracing.audit import UnfaithfulError, audit
+from alfcore.training.tracing.audit import UnfaithfulError, audit, rehearse
 from alfcore.training.tracing.loop import opaque_scans
 from alfcore.training.tracing.watch import Watch
 
@@ -65,7 +65,7 @@ class Compiled:
         self._tensors: list[Tensor] = []
         self._weights_form: Any = None
         self._watch: Watch | None = None
-        self._has_run = False
+        self._has_run = self._needs_rehearsal = self._has_given_up = False
         self.ran_eagerly = True
         """Whether the latest call ran Python, which may have changed what other graphs read."""
 
@@ -83,6 +83,15 @@ class Compiled:
                 f"{changed} changed during the run, and compiled code would keep the old value. "
                 "Make it a Scheduled option or a buffer"
             )
+
+    def state_dict(self) -> dict[str, bool]:
+        return {"has_run": self._has_run, "has_given_up": self._has_given_up}
+
+    def load_state_dict(self, state: dict[str, bool]) -> None:
+        """Be eager or compiled just where the saved run would have been, as they round apart."""
+        self._has_run = self._needs_rehearsal = state["has_run"]
+        if self.enabled and state["has_given_up"]:
+            self._give_up("it did so before the run was resumed")
 
     def __call__(self, *arguments: Nest) -> Nest:
         if not (self.enabled and self._has_run):
@@ -111,13 +120,16 @@ class Compiled:
         return result
 
     def _give_up(self, reason: str) -> None:
-        self.enabled = False
+        self.enabled, self._has_given_up = False, True
         warnings.warn(f"{self.name} runs eagerly: {reason}.", CompileWarning, stacklevel=1)
 
     def _compile(self, arguments: Nest) -> "_Program":
         if len(self._programs) == _MAX_VARIANTS:
             raise UnfaithfulError("its arguments keep changing in shape, or hold Python values")
         start, roots = time.perf_counter(), [self._module, *self._runs]
+        if self._needs_rehearsal:  # for the lazy state that the first call, elsewhere, created
+            rehearse(lambda: self._function(*arguments), arguments, self._weights)
+            self._needs_rehearsal = False
         roots += [leaf for leaf in flatten_params(arguments) if not isinstance(leaf, Tensor)]
         watch = Watch(roots, tracing=True)
         try:

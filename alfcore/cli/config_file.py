@@ -1,0 +1,45 @@
+"""TOML files of options."""
+
+import codecs
+import tomllib
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from alfcore.cli.flags import read_value
+from alfcore.options import Option, suggest
+
+
+class ConfigFile:
+    config: str | None = None
+    """A TOML file of options, named like the flags. Flags override it."""
+
+
+def read_config(path: Path, known: Mapping[str, Option], sections: Sequence[str]) -> dict[str, Any]:
+    """The checked options of a file. They may stand at the top, or in one of `sections`."""
+    options: dict[str, Any] = {}
+    try:
+        for key, value in tomllib.loads(_text(path.read_bytes())).items():
+            is_section = key in sections and isinstance(value, dict)
+            for written, item in value.items() if is_section else [(key, value)]:
+                name = written.replace("-", "_")
+                if name not in known:
+                    choices = [*known, *sections] if isinstance(item, dict) else known
+                    raise ValueError(f"There is no option {written!r}. {suggest(name, choices)}")
+                if name in options:
+                    raise ValueError(f"{name} is given twice.")
+                options[name] = read_value(name, item, known[name].annotation)
+    except (ValueError, RecursionError) as error:
+        raise ValueError(f"{path}: {error}") from None
+    return options
+
+
+def _text(data: bytes) -> str:
+    """As editors and shells save it: with a byte-order mark, in UTF-16, or with other line ends."""
+    is_wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+    try:
+        text = data.decode("utf-16" if is_wide else "utf-8-sig")
+    except UnicodeDecodeError as error:
+        line = data.count(b"\n", 0, error.start) + 1
+        raise ValueError(f"Line {line} is not UTF-8 text. Save the file as UTF-8.") from None
+    return text.replace("\r\n", "\n").replace("\r", "\n")

@@ -1,0 +1,103 @@
+"""The commands that work on saved runs."""
+
+import contextlib
+import json
+import sys
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+from alfcore import training
+from alfcore.cli.flags import flag_group, given_flags, parse, positional
+from alfcore.cli.train import print_evaluation
+from alfcore.options import Count, Whole
+from alfcore.training.evaluation import EVAL_SEED_OFFSET
+
+_RUN = positional("RUN", "The run's directory.")
+
+
+class EvalOptions:
+    episodes: Count = 10
+    """How many to run."""
+    seed: Whole | None = None
+    """Seeds the episodes. By default they are those of the run's evaluation."""
+    env_kwargs: Mapping[str, Any] | None = None
+    """Changes to the arguments of the environment's constructor."""
+    json: bool = False
+    """Print one JSON object, and nothing else, on standard output."""
+
+
+def resume(arguments: Sequence[str]) -> int:
+    """Continue a run, and print its evaluation."""
+    own = ["run_dir", "steps", "checkpoint", "allow_import"]
+    kept = ["algorithm", "env", "agent", "eval_env", "callbacks", "resume", "seed"]
+    flags = parse(
+        "resume",
+        "Continue a run. Options that are not given stay as the run has them.",
+        arguments,
+        run_dir=_RUN,
+        options=flag_group(training.resume, ["run_dir", *kept], {"steps": None}),
+    )
+    given = {*given_flags(arguments), *own}
+    changes = {name: value for name, value in vars(flags.options).items() if name in given}
+    run = training.resume(flags.run_dir, **changes)
+    if not run.rank and run.collector.env.remake:
+        with run.collector.env.remake() as env:
+            print_evaluation(run, env, training.load_run(flags.run_dir).config["run"])
+    return 0
+
+
+def evaluate(arguments: Sequence[str]) -> int:
+    """Measure the policy of a run."""
+    flags = parse(
+        "eval",
+        evaluate.__doc__,
+        arguments,
+        run_dir=_RUN,
+        options=flag_group(EvalOptions),
+        acting=flag_group(training.evaluate, ["algorithm", "env", "episodes", "seed"]),
+        loading=flag_group(training.load_run, ["run_dir"]),
+    )
+    options, saved = flags.options, training.load_run(flags.run_dir, **vars(flags.loading))
+    seed = saved.config["run"]["seed"] + EVAL_SEED_OFFSET if options.seed is None else options.seed
+    # Environments print, and so do the libraries that they import.
+    with contextlib.redirect_stdout(sys.stderr), saved.env(env_kwargs=options.env_kwargs) as env:
+        agent, acting = saved.agent(), vars(flags.acting)
+        result = training.evaluate(agent, env, options.episodes, seed=seed, **acting)
+    names = ("mean_return", "std_return", "mean_length", "returns", "lengths", "capped", "metrics")
+    fields = {name: getattr(result, name) for name in names}
+    fields |= {"episodes": options.episodes, "steps": saved.steps}
+    print(json.dumps(fields) if options.json else result)
+    return 0
+
+
+def play(arguments: Sequence[str]) -> int:
+    """Show the policy of a run, in a window or as a video."""
+    print(_call("play", training.play, arguments, run_dir=_RUN))
+    return 0
+
+
+def plot(arguments: Sequence[str]) -> int:
+    """Draw learning curves, with bands over seeds."""
+    runs = positional("RUN ...", "Run directories.", tuple[str, ...])
+    _call("plot", training.plot, arguments, {"out": "curves.png"}, runs=runs)
+    return 0
+
+
+def export(arguments: Sequence[str]) -> int:
+    """Write the policy of a run as an ONNX file."""
+    inputs, outputs = _call("export", training.export, arguments, run_dir=_RUN)
+    print(f"inputs: {', '.join(inputs)}\noutputs: {', '.join(outputs)}")
+    return 0
+
+
+def _call(
+    name: str,
+    function: Callable[..., Any],
+    arguments: Sequence[str],
+    defaults: Mapping[str, Any] | None = None,
+    **first: Any,
+) -> Any:
+    """Call a function with its first argument as a positional one, and the others as flags."""
+    options = flag_group(function, list(first), defaults)
+    flags = parse(name, function.__doc__, arguments, **first, options=options)
+    return function(getattr(flags, *first), **vars(flags.options))

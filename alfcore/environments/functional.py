@@ -1,0 +1,176 @@
+"""Environments that are pure functions over a state nest, and the adapter that runs them."""
+
+import abc
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from alfcore import nest
+from alfcore.environments.base import AlfEnvironment
+from alfcore.environments.leaves import ObservationReader, leaves_of
+from alfcore.nest import Nest
+from alfcore.seeding import RandomState, drawing_from
+from alfcore.specs import TensorSpec, clip_to_spec, validate
+from alfcore.specs.values import clipped_zeros, outer_shape
+from alfcore.steps import StepType, TimeStep
+from alfcore.steps.time_step import SCALAR_REWARD
+
+
+class Transition(NamedTuple):
+    """What a functional environment's step leads to. Every tensor is `[B, ...]`."""
+
+    state: Nest
+    reward: Tensor
+    terminated: Tensor
+
+
+class FunctionalEnvironment(nn.Module, abc.ABC):
+    """A batch of worlds as pure functions in torch, under the rules of an algorithm's steps.
+
+    A subclass sets the specs and defines `reset` and `step`. `make_env` adds the time limit and
+    the restarts, and training compiles it together with the policy.
+    """
+
+    observation_spec: Nest
+    action_spec: Nest
+    reward_spec: TensorSpec = SCALAR_REWARD
+    info_spec: Nest = ()
+    max_episode_steps: int | None = None
+    _anchor: Tensor
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.register_buffer("_anchor", torch.empty(0), persistent=False)
+
+    @property
+    def device(self) -> torch.device:
+        """Where `reset` creates its tensors."""
+        return self._anchor.device
+
+    @abc.abstractmethod
+    def reset(self, batch_size: int) -> Nest:
+        """The states that episodes start in, `[B, ...]`."""
+
+    @abc.abstractmethod
+    def step(self, state: Nest, action: Nest) -> Transition:
+        """Apply actions that are inside their bounds. The result for an ended state is ignored."""
+
+    def observe(self, state: Nest) -> Nest:
+        """What an agent sees. By default, the state."""
+        return state
+
+    def info(self, state: Nest) -> Nest:
+        """The `env_info` of a step, which fits `info_spec`."""
+        return ()
+
+    def state_from(self, observation: Nest) -> Nest:
+        """The state behind an observation, which a planner starts from."""
+        if type(self).observe is not FunctionalEnvironment.observe:
+            raise NotImplementedError(f"Planning over {type(self).__name__} needs its state_from.")
+        return observation
+
+    def render(self, state: Nest) -> Any:
+        """A picture of one state, without a batch dimension, if the environment can draw it."""
+        return None
+
+
+class World(NamedTuple):
+    state: Nest
+    elapsed: Tensor
+    """The steps of the episode so far."""
+
+
+class FunctionalBatch(AlfEnvironment):
+    """A `FunctionalEnvironment` with its current state, a time limit and restarts."""
+
+    world: World
+
+    def __init__(
+        self,
+        rules: FunctionalEnvironment,
+        batch_size: int = 1,
+        seed: int | None = None,
+        max_episode_steps: int | None = None,
+    ) -> None:
+        specs = rules.observation_spec, rules.action_spec, rules.reward_spec, rules.info_spec
+        super().__init__(*specs, batch_size=batch_size, seed=seed)
+        self.rules, self._limit = rules, max_episode_steps or rules.max_episode_steps
+        self._reader = ObservationReader(rules.observation_spec, rules.action_spec)
+        self._noise = RandomState(rules.device, torch.Generator().seed())
+
+    def advance(self, world: World, time_step: TimeStep, action: Nest) -> tuple[World, TimeStep]:
+        """One step of every row, as a pure function. It draws from torch's global generator."""
+        action = clip_to_spec(action, self.action_spec())
+        state, reward, terminated = self.rules.step(world.state, action)
+        if reward.shape != time_step.reward.shape or terminated.shape != world.elapsed.shape:
+            raise ValueError(
+                f"{type(self.rules).__name__}.step gave a reward of shape {tuple(reward.shape)} "
+                f"and terminated of {tuple(terminated.shape)} for a batch of {self.batch_size}."
+            )
+        elapsed = world.elapsed + 1
+        ended = terminated | (elapsed >= self._limit) if self._limit else terminated
+        step_type = torch.where(ended, StepType.LAST, StepType.MID).int()
+        stepped = TimeStep(step_type, reward.float(), (~terminated).float(), prev_action=action)
+        return self._shown(
+            *nest.where(time_step.is_last(), self._start(), (World(state, elapsed), stepped))
+        )
+
+    def check(self, steps: TimeStep) -> None:
+        """Refuse `[T, B]` steps with a NaN, an integer out of range or an empty mask."""
+        rows = nest.map_structure(lambda leaf: leaf.flatten(0, 1).cpu(), steps)
+        arrays = nest.flatten(nest.tensor_to_array(rows.observation))
+        faults = self._reader.faults(arrays, rows.observation, rows.step_type.numpy())
+        [reward] = leaves_of(self.reward_spec(), "reward")
+        if faults := faults or reward.faults(rows.reward.numpy()):
+            place, problem = min(faults.items())
+            raise ValueError(f"Environment {place % self.batch_size}: {problem}")
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"world": nest.flatten(self.world), "noise": self._noise.state_dict()}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        saved = nest.to_device(state["world"], self.rules.device)
+        self.world = nest.pack_sequence_as(self.world, saved)
+        self._noise.load_state_dict(state["noise"])
+
+    def render(self) -> Any:
+        return self.rules.render(nest.index(self.world.state, 0))
+
+    def _reset(self, seed: int | None) -> TimeStep:
+        if seed is not None or self._noise.device != self.rules.device:
+            self._noise = RandomState(self.rules.device, seed)
+        with drawing_from(self._noise), torch.no_grad():
+            self.world, time_step = self._shown(*self._start())
+        outer_shape(time_step, self.time_step_spec(), "time_step")
+        self.check(nest.index(time_step, None))
+        return time_step
+
+    def _step(self, action: Nest) -> TimeStep:
+        before = self.current_time_step()
+        action = nest.to_device(nest.array_to_tensor(action), self.rules.device)
+        action = nest.map_structure(_clip_floats, self.action_spec(), action)
+        validate(action, self.action_spec(), self.batch_size, name="action")
+        with drawing_from(self._noise), torch.no_grad():
+            self.world, time_step = self.advance(self.world, before, action)
+        self.check(nest.index(time_step, None))
+        return time_step
+
+    def _start(self) -> tuple[World, TimeStep]:
+        size, device = self.batch_size, self.rules.device
+        zeros = torch.zeros(size, dtype=torch.int32, device=device)
+        action = clipped_zeros(self.action_spec(), size, device)
+        first = TimeStep(zeros, self.reward_spec().zeros(size, device), zeros + 1.0, (), action)
+        return World(self.rules.reset(size), zeros), first
+
+    def _shown(self, world: World, time_step: TimeStep) -> tuple[World, TimeStep]:
+        return world, time_step._replace(
+            observation=self.rules.observe(world.state),
+            env_id=torch.arange(self.batch_size, dtype=torch.int32, device=self.rules.device),
+            env_info=self.rules.info(world.state),
+        )
+
+
+def _clip_floats(spec: TensorSpec, leaf: Tensor) -> Tensor:
+    is_float = spec.is_continuous and leaf.is_floating_point()
+    return spec.clip(leaf.to(spec.dtype)) if is_float else leaf

@@ -1,0 +1,161 @@
+"""The state of one Gymnasium environment and its wrappers, as plain data."""
+
+import copy
+import sys
+from collections.abc import Iterator
+from typing import Any
+
+import gymnasium
+import numpy as np
+from gymnasium.wrappers.utils import RunningMeanStd
+
+from alfcore import nest
+from alfcore.environments.base import NotResumableError
+from alfcore.storage.plain import is_plain_array, to_json
+
+Env = gymnasium.Env[Any, Any]
+
+# Their whole state is in plain attributes, and in MuJoCo's data.
+_KNOWN = tuple(f"gymnasium.envs.{family}." for family in ("classic_control", "toy_text", "mujoco"))
+_NOT_STATE = {"env", "spec", "metadata", "render_mode", "_cached_spec", "_saved_kwargs"}
+# Some tasks read these before a step, when they still stand as the last step left them.
+_MUJOCO_POSITIONS = ("xpos", "xipos", "xquat", "xmat", "geom_xpos", "site_xpos", "subtree_com")
+
+
+def snapshot(env: Env, *, partial: bool = False) -> list[dict[str, Any]]:
+    """The state of each layer, outermost first. With `partial`, as much of it as is known."""
+    if isinstance(env, EpisodeReplay):
+        return [{"class": type(env).__name__, "own": env.state_dict()}]
+    return copy.deepcopy([_layer_state(layer, partial) for layer in _layers(env)])
+
+
+def restore(env: Env, states: list[dict[str, Any]]) -> None:
+    """Put an environment that has been reset into the state of a snapshot."""
+    layers = [env] if isinstance(env, EpisodeReplay) else list(_layers(env))
+    ours, saved = [type(layer).__name__ for layer in layers], [state["class"] for state in states]
+    if ours != saved:
+        raise NotResumableError(f"the environment is {ours}, but {saved} was saved")
+    for layer, state in zip(layers, copy.deepcopy(states), strict=True):
+        if "own" in state:
+            layer.load_state_dict(state["own"])  # type: ignore[attr-defined]
+        if "random" in state:
+            layer.np_random.bit_generator.state = state["random"]
+        if "mujoco" in state:
+            _set_mujoco_state(layer, state["mujoco"])
+        _set_attributes(layer, state.get("attributes", {}))
+
+
+def _layers(env: Env) -> Iterator[Env]:
+    yield env
+    if isinstance(env, gymnasium.Wrapper):
+        yield from _layers(env.env)
+
+
+def _layer_state(layer: Any, partial: bool) -> dict[str, Any]:
+    kind, is_wrapper = type(layer), isinstance(layer, gymnasium.Wrapper)
+    state: dict[str, Any] = {"class": kind.__name__}
+    if not is_wrapper:
+        state["random"] = layer.np_random.bit_generator.state
+    if hasattr(kind, "state_dict") and hasattr(kind, "load_state_dict"):
+        return state | {"own": layer.state_dict()}
+    is_known = kind.__module__.startswith((*_KNOWN, "gymnasium.wrappers."))
+    attributes, others = _attributes(layer) if is_known or is_wrapper else ({}, [])
+    if not (is_known or partial or (is_wrapper and not others)):
+        raise NotResumableError(
+            f"{kind.__name__} has no state_dict and load_state_dict. Give it those, or use "
+            "replay_on_resume=True"
+        )
+    if kind.__module__.startswith("gymnasium.envs.mujoco."):
+        state["mujoco"] = _mujoco_state(layer)
+    return state | {"attributes": attributes}
+
+
+def _attributes(layer: Any) -> tuple[dict[str, Any], list[str]]:
+    """The attributes that are plain data, and the names of others that may hold state."""
+    plain, others = {}, []
+    for name, value in vars(layer).items():
+        # A table of transitions is large, and constant unless FrozenLake drew a random map.
+        is_table = name == "P" and type(layer).__name__ in ("TaxiEnv", "CliffWalkingEnv")
+        if name in _NOT_STATE or is_table or isinstance(value, gymnasium.Space):
+            continue
+        if isinstance(value, np.random.Generator):
+            value = value.bit_generator.state
+        elif isinstance(value, RunningMeanStd):
+            value = vars(value)
+        if _is_plain(value):
+            plain[name] = value
+        elif not hasattr(value, "__qualname__"):  # functions and classes are code, not state
+            others.append(name)
+    return plain, others
+
+
+def _set_attributes(layer: Any, attributes: dict[str, Any]) -> None:
+    for name, value in attributes.items():
+        current = vars(layer).get(name)
+        if isinstance(current, np.random.Generator):
+            current.bit_generator.state = value
+        elif isinstance(current, RunningMeanStd):
+            vars(current).update(value)
+        else:
+            vars(layer)[name] = value
+
+
+def _is_plain(value: Any) -> bool:
+    parts: list[Any] = []
+    to_json(value, lambda part, _: parts.append(part))
+    return all(map(is_plain_array, parts))
+
+
+def _mujoco_state(env: Any) -> dict[str, Any]:
+    mujoco = sys.modules["mujoco"]
+    everything = mujoco.mjtState.mjSTATE_INTEGRATION
+    state = np.empty(mujoco.mj_stateSize(env.model, everything))
+    mujoco.mj_getState(env.model, env.data, state, everything)
+    return {"state": state} | {name: getattr(env.data, name) for name in _MUJOCO_POSITIONS}
+
+
+def _set_mujoco_state(env: Any, saved: dict[str, Any]) -> None:
+    mujoco = sys.modules["mujoco"]
+    mujoco.mj_setState(env.model, env.data, saved["state"], mujoco.mjtState.mjSTATE_INTEGRATION)
+    for name in _MUJOCO_POSITIONS:
+        getattr(env.data, name)[...] = saved[name]
+
+
+class EpisodeReplay(gymnasium.Wrapper[Any, Any, Any, Any]):
+    """Returns to a moment of an episode by playing the episode's actions again."""
+
+    def reset(self, *, seed: int | None = None, options: Any = None) -> Any:
+        self._start = {"state": snapshot(self.env, partial=True), "seed": seed}
+        self._actions: list[Any] = []
+        return self._noting(self.env.reset(seed=seed, options=options))
+
+    def step(self, action: Any) -> Any:
+        self._actions.append(copy.deepcopy(action))
+        return self._noting(self.env.step(action))
+
+    def state_dict(self) -> dict[str, Any]:
+        # One array a leaf, as a file holds few large tensors better than many small ones.
+        columns = zip(*map(nest.flatten, self._actions), strict=True)
+        return self._start | {
+            "like": self._actions[:1],
+            "actions": [np.stack(column) for column in columns],
+            "observation": self._observed(),
+        }
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        restore(self.env, state["state"])
+        self.reset(seed=state["seed"])
+        ended = False
+        for leaves in zip(*state["actions"], strict=True):
+            if ended:
+                raise NotResumableError("the replayed episode ended too soon")
+            ended = any(self.step(nest.pack_sequence_as(state["like"][0], leaves))[2:4])
+        if not all(map(np.array_equal, self._observed(), state["observation"])):
+            raise NotResumableError("replaying the episode did not lead to the saved observation")
+
+    def _noting(self, result: Any) -> Any:
+        self._observation = result[0]
+        return result
+
+    def _observed(self) -> list[np.ndarray]:
+        return list(filter(is_plain_array, map(np.array, nest.flatten(self._observation))))

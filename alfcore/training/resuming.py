@@ -1,0 +1,48 @@
+"""`resume`: `train`, with all its arguments read from a run directory."""
+
+import contextlib
+from os import PathLike
+from typing import Annotated, Any
+
+from alfcore.algorithms import Algorithm
+from alfcore.options import Count
+from alfcore.training.checks import Environment
+from alfcore.training.loop import train
+from alfcore.training.run import Run
+from alfcore.training.saving.directory import Which
+from alfcore.training.saving.references import offering_remedy, rebuild
+from alfcore.training.saving.saved import load_run
+
+
+@offering_remedy
+def resume(
+    run_dir: str | PathLike[str],
+    steps: Count | None = None,
+    *,
+    checkpoint: Which = "latest",
+    agent: Algorithm | None = None,
+    env: Environment | None = None,
+    allow_import: bool = False,
+    **options: Annotated[Any, train],
+) -> Run:
+    """Continue a run as it was set up. A finished run is loaded and returned.
+
+    Args:
+        run_dir: The run's directory.
+        steps: A new total. Schedules keep their horizon.
+        checkpoint: Which checkpoint to continue from.
+        agent: An algorithm built like the run's, where the file cannot build it.
+        env: The same for the environment. One that is built here is closed at the end.
+        allow_import: Import the modules that the run names. Allow that only for runs you trust.
+        options: Options of `train` to change. Callbacks are not saved, so pass them again.
+    """
+    saved = load_run(run_dir, checkpoint=checkpoint, allow_import=allow_import)
+    settings = dict(saved.config["run"])
+    has_eval_env = settings.pop("eval_env") and "eval_env" not in options
+    settings = rebuild(settings, False) | {"callbacks": ()} | ({"steps": steps} if steps else {})
+    with contextlib.ExitStack() as stack:
+        agent = saved.agent(agent)
+        env = env or stack.enter_context(saved.env())
+        if has_eval_env:
+            options["eval_env"] = stack.enter_context(saved.env("eval_env"))
+        return train(agent, env, **settings | options, run_dir=run_dir, resume=checkpoint)

@@ -1,0 +1,94 @@
+"""The files of a run directory, and the lock on it."""
+
+import json
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from os import PathLike
+from pathlib import Path
+from typing import Any, Literal, TypeAlias
+
+import filelock
+
+from alfcore.storage import UnreadableFileError, files
+from alfcore.training import reporting
+from alfcore.training.saving.config import Config
+
+Which: TypeAlias = Literal["latest", "previous", "best"]
+
+# The workers of a process that was killed hold its lock for the moment that they outlive it.
+_LOCK_SECONDS = 1.0
+
+
+class RunDirectory:
+    def __init__(self, path: str | PathLike[str]) -> None:
+        self.path = Path(path).expanduser()
+        self.config, self.metrics = self.path / "config.json", self.path / "metrics.jsonl"
+
+    def checkpoint(self, name: str) -> Path:
+        return self.path / "checkpoints" / f"{name}.safetensors"
+
+    @property
+    def has_checkpoint(self) -> bool:
+        return self.checkpoint("latest").exists() or self.checkpoint("previous").exists()
+
+    def require_vacant(self) -> None:
+        if any(path.exists() for path in (self.config, self.metrics, self.checkpoint("best"))):
+            raise FileExistsError(
+                f"run_dir {str(self.path)!r} holds a run already, or files of the same names, but "
+                "no checkpoint to resume from. Choose another, or delete it."
+            )
+
+    @contextmanager
+    def locked(self) -> Iterator[None]:
+        """Create the directory, and keep every other run out of it during the block."""
+        if self.path.exists() and not self.path.is_dir():
+            raise FileExistsError(f"run_dir {str(self.path)!r} is a file. Choose a directory.")
+        self.checkpoint("latest").parent.mkdir(parents=True, exist_ok=True)
+        try:
+            lock = filelock.FileLock(self.path / ".lock").acquire(_LOCK_SECONDS)
+        except filelock.Timeout:
+            raise FileExistsError(f"Another run is using run_dir {str(self.path)!r}.") from None
+        with lock:
+            yield
+
+    def load(self, which: Which) -> Any:
+        path, previous = self.checkpoint(which), self.checkpoint("previous")
+        if which == "latest" and not path.exists():  # a crash came between two renames
+            path = previous
+        if not path.exists():
+            what = f"{which} checkpoint" if self.has_checkpoint else "run"
+            raise FileNotFoundError(f"There is no {what} in {str(self.path)!r}.")
+        try:
+            return files.load(path)
+        except UnreadableFileError as error:
+            if path != previous and previous.exists():
+                error.add_note(
+                    "To use the checkpoint before it, pass --checkpoint previous to the command, "
+                    'checkpoint="previous" to a function, or resume="previous" to train.'
+                )
+            raise
+
+    def save(self, name: Literal["latest", "best"], checkpoint: Any) -> None:
+        previous = self.checkpoint("previous") if name == "latest" else None
+        files.write(self.checkpoint(name), files.dumps(checkpoint), previous)
+
+    def write_config(self, config: Config) -> None:
+        files.write(self.config, f"{json.dumps(config, indent=2)}\n".encode())
+
+    def append(self, record: Mapping[str, float]) -> None:
+        with files.explaining_failure(self.metrics), self.metrics.open("a", encoding="utf-8") as f:
+            f.write(reporting.json_line(record))
+
+    def rewind(self, which: Which, history: list[dict[str, float]]) -> None:
+        """Make `which` the latest checkpoint, and `history` all the metrics."""
+        latest = self.checkpoint("latest")
+        if which != "latest":
+            if latest.exists():
+                latest.replace(self.checkpoint("abandoned"))
+            files.write(latest, self.checkpoint(which).read_bytes())
+        files.write(self.metrics, "".join(map(reporting.json_line, history)).encode())
+
+    def clear(self) -> None:
+        """Remove the files of a run that has not got past its start."""
+        for path in (self.config, self.metrics, self.checkpoint("latest")):
+            path.unlink(missing_ok=True)

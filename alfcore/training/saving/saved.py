@@ -1,0 +1,114 @@
+"""Reading a run back: its config, its agent and its environment."""
+
+import json
+from collections.abc import Iterator
+from contextlib import contextmanager
+from os import PathLike
+from pathlib import Path
+from typing import Any, Literal
+
+import gymnasium
+
+from alfcore.algorithms import Algorithm
+from alfcore.environments import AlfEnvironment, make_env
+from alfcore.nest import Nest
+from alfcore.options import check_option, checked
+from alfcore.specs import spec_from_json
+from alfcore.storage import UnreadableFileError, files
+from alfcore.training.checks import require_same_specs
+from alfcore.training.saving.config import Config
+from alfcore.training.saving.directory import RunDirectory, Which
+from alfcore.training.saving.references import NeedsCodeError, import_trusted, rebuild
+
+
+class SavedRun:
+    """A checkpoint that has been read and verified. `load_run` gives one."""
+
+    def __init__(self, contents: Any, source: str, allow_import: bool = False) -> None:
+        if not isinstance(contents, dict) or not {"config", "state"} <= contents.keys():
+            raise UnreadableFileError(f"{source} is no checkpoint of a run.")
+        self.contents, self._source, self._allow_import = contents, source, allow_import
+        self.config: Config = contents["config"]
+        """As in config.json."""
+        self.steps: int = contents["state"]["learner"]["steps"]
+
+    def specs(self) -> tuple[Nest, Nest]:
+        """Those of the observation and of the action."""
+        observation, action = (
+            json.dumps(self.config["specs"][n]) for n in ("observation", "action")
+        )
+        return spec_from_json(observation), spec_from_json(action)
+
+    def agent(self, agent: Algorithm | None = None) -> Algorithm:
+        """The algorithm with the saved weights: built anew, or else the one that is passed."""
+        if agent is None:
+            with self._explaining("agent"):
+                saved = [self.config["algorithm"], self.config["options"]]
+                kind, options = rebuild(saved, self._allow_import)
+            if not (isinstance(kind, type) and issubclass(kind, Algorithm)):
+                raise UnreadableFileError(f"{self._source} names {kind!r}, which is no Algorithm.")
+            agent = kind(*self.specs(), **options)
+        require_same_specs(
+            check_option("agent", agent, Algorithm), *self.specs(), "The saved run's"
+        )
+        weights = self.contents["state"]["weights"]
+        ours, theirs = _shapes(agent.state_dict()), _shapes(weights)
+        for name in ours | theirs:
+            if ours.get(name) != theirs.get(name):
+                raise ValueError(
+                    f"The agent is not built like that of {self._source}: its {name} is "
+                    f"{ours.get(name, 'absent')}, and the saved one {theirs.get(name, 'absent')}."
+                )
+        agent.load_state_dict(weights)
+        return agent
+
+    def env(self, which: Literal["env", "eval_env"] = "env", /, **changes: Any) -> AlfEnvironment:
+        """Build the run's environment, with options of `make_env` changed.
+
+        `env_kwargs` add to the saved ones.
+        """
+        document = self.config["environment"] if which == "env" else self.config["run"][which]
+        with self._explaining(which):
+            recipe = rebuild(document, self._allow_import)
+            recipe["env"] = self._vetted(recipe["env"])
+            recipe["wrappers"] = tuple(map(self._vetted, recipe["wrappers"]))
+        env_kwargs = recipe["env_kwargs"] | dict(changes.get("env_kwargs") or {})
+        return make_env(**recipe | changes | {"env_kwargs": env_kwargs})
+
+    def _vetted(self, source: Any) -> Any:
+        """`make_env` and Gymnasium both import what stands before a colon."""
+        if not isinstance(source, str) or ":" not in source or self._allow_import:
+            return source
+        name = source.partition(":")[2]
+        if ":" not in name and name in gymnasium.registry:
+            return name
+        return import_trusted(source, False)
+
+    @contextmanager
+    def _explaining(self, argument: str) -> Iterator[None]:
+        try:
+            yield
+        except NeedsCodeError as error:
+            error.argument = argument
+            error.args = (f"Cannot build the {argument} of {self._source}: {error.args[0]}.",)
+            raise
+
+
+def _shapes(weights: dict[str, Any]) -> dict[str, tuple[int, ...]]:
+    return {name: tuple(getattr(value, "shape", ())) for name, value in weights.items()}
+
+
+@checked
+def load_run(
+    run_dir: str | PathLike[str], *, checkpoint: Which = "latest", allow_import: bool = False
+) -> SavedRun:
+    """Read a checkpoint of a run.
+
+    Args:
+        run_dir: The run's directory, or one of its checkpoint files.
+        checkpoint: Which of the directory's checkpoints.
+        allow_import: Import the modules that the run names. Allow that only for runs you trust.
+    """
+    path = Path(run_dir).expanduser()
+    contents = files.load(path) if path.is_file() else RunDirectory(path).load(checkpoint)
+    return SavedRun(contents, repr(str(run_dir)), allow_import)
