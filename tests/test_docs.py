@@ -18,7 +18,7 @@ def _small(monkeypatch, tmp_path):
     monkeypatch.setattr(
         alfcore, "train", lambda agent, env, steps, **k: train(agent, env, 500, **k)
     )
-    monkeypatch.setattr(alfcore, "evaluate", lambda agent, env, episodes: evaluate(agent, env, 2))
+    monkeypatch.setattr(alfcore, "evaluate", lambda agent, env, episodes=2: evaluate(agent, env, 2))
 
 
 @pytest.mark.parametrize(

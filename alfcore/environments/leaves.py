@@ -1,5 +1,6 @@
 """Reading the values that Gymnasium environments and users hand over, leaf by leaf."""
 
+import math
 from collections.abc import Mapping, Sequence
 from itertools import compress
 from typing import Any, NamedTuple
@@ -16,6 +17,9 @@ from alfcore.specs import ActionMasks, BoundedTensorSpec, TensorSpec
 from alfcore.specs.masks import ACTION_MASK, choices_per_element
 from alfcore.specs.tensor_spec import numpy_dtype
 from alfcore.steps import StepType
+
+# Up to this many numbers, Python checks them sooner than numpy gets started.
+_FEW = 64
 
 
 class Leaf(NamedTuple):
@@ -55,6 +59,8 @@ class Leaf(NamedTuple):
 
     def faults(self, batch: NDArray[Any]) -> dict[int, str]:
         """What is wrong with which rows: floats are not finite, or integers out of range."""
+        if batch.size <= _FEW and self._looks_good(batch.ravel().tolist()):
+            return {}
         if self.is_float:
             good = np.isfinite(batch)
         elif self.bounds:
@@ -69,6 +75,15 @@ class Leaf(NamedTuple):
             for row in range(len(batch))
             if not good[row].all()
         }
+
+    def _looks_good(self, values: list[Any]) -> bool:
+        if self.is_float:
+            return math.isfinite(sum(values))
+        low, high = self.bounds or (-math.inf, math.inf)
+        return (
+            type(low) is not np.ndarray
+            and low <= min(values, default=low) <= max(values, default=low) <= high
+        )
 
 
 def _is_field(node: Nest, key: Any) -> bool:
@@ -95,7 +110,10 @@ def _tight_bounds(spec: TensorSpec) -> tuple[Any, Any] | None:
         return None
     limits = np.iinfo(numpy_dtype(spec.dtype))
     is_tight = np.any(spec.minimum > limits.min) or np.any(spec.maximum < limits.max)
-    return (spec.minimum, spec.maximum) if is_tight else None
+    if not is_tight:
+        return None
+    is_uniform = not (spec.minimum.ndim or spec.maximum.ndim)
+    return (int(spec.minimum), int(spec.maximum)) if is_uniform else (spec.minimum, spec.maximum)
 
 
 def add_mask_spec(observation_spec: Nest, action_spec: Nest) -> Nest:

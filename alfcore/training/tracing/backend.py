@@ -21,6 +21,7 @@ _INDUCTOR_OPTIONS = {
     "size_asserts": False,  # the caller has matched the shapes
     "fallback_random": True,  # torch's own generator, so a seed gives the same noise as eagerly
     "cpp.use_decompose_tanh": True,
+    "cpp.enable_tiling_heuristics": False,  # they leave a layer with few inputs unvectorised
     "cpp.enable_floating_point_contract_flag": "fast",
 }
 
@@ -86,11 +87,12 @@ class Graph:
         with torch.no_grad(), _tracing_flags():
             compiled = torch._inductor.compile(self._module, examples, dict(_INDUCTOR_OPTIONS))
 
+        kernel = _without_wrappers(compiled)
         written = [(position, used.index(position)) for position in self.written]
 
         def run(inputs: list[Tensor]) -> list[Tensor]:
             packed = [inputs[position].contiguous() for position in used]
-            known = [*inputs, *compiled(*packed)]
+            known = [*inputs, *kernel[0](packed.copy())]
             for position, packed_at in written:
                 if packed[packed_at] is not inputs[position]:
                     inputs[position].copy_(packed[packed_at])
@@ -142,6 +144,37 @@ class Graph:
                 graph.erase_node(node)
         self._module.recompile()
         return used, [known.index(node) for node in results]
+
+
+def _without_wrappers(compiled: Callable[..., Any]) -> list[Callable[[list[Tensor]], Any]]:
+    """A list whose one item calls `compiled`, and after the first call its bare kernel, if it can.
+
+    The layers around a kernel cost as much as a small one does. They are skipped if that call shows
+    them to pass the very same tensors in and out.
+    """
+    from torch._inductor.output_code import CompiledFxGraph
+
+    def first_call(inputs: list[Tensor]) -> Any:
+        calls, call = [], CompiledFxGraph.__call__
+
+        def noted(graph: Any, given: Any) -> Any:
+            calls.append((graph, list(given), results := call(graph, given)))
+            return results
+
+        CompiledFxGraph.__call__ = noted  # type: ignore[method-assign, assignment]
+        try:
+            outputs = compiled(*inputs)
+        finally:
+            CompiledFxGraph.__call__ = call  # type: ignore[method-assign]
+        holder[0] = lambda inputs: compiled(*inputs)
+        for graph, given, results in calls[-1:]:
+            passes = [list(map(id, tensors)) for tensors in (given, results, inputs, outputs)]
+            if passes[:2] == passes[2:]:
+                holder[0] = graph.current_callable
+        return outputs
+
+    holder: list[Callable[[list[Tensor]], Any]] = [first_call]
+    return holder
 
 
 def describe(tensors: Sequence[Tensor]) -> list[tuple[Any, ...]]:
