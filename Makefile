@@ -2,13 +2,16 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := $(BIN)/pip install --quiet --constraint constraints.txt
 
-.PHONY: demo test lint bench-learning bench-speed
+.PHONY: demo test test-full lint bench-learning bench-speed bench-replay
 
 demo: .venv/installed
 	$(BIN)/alfcore train ppo CartPole-v1 --steps 100000
 
 test: .venv/installed
 	$(BIN)/pytest --numprocesses 2
+
+test-full: .venv/installed
+	$(BIN)/pytest --numprocesses 2 -m ""
 
 lint: .venv/installed
 	$(BIN)/ruff check .
@@ -21,6 +24,9 @@ bench-learning: .venv/installed
 
 bench-speed: .venv/peers-installed
 	$(BIN)/python -m benchmarks.speed $(ARGS)
+
+bench-replay: .venv/installed
+	$(BIN)/python -m benchmarks.replay
 
 .venv/installed: pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv

@@ -194,7 +194,11 @@ def _convert_to_one(value: Any, annotation: Any) -> Any:
         value = tuple(_convert(item, arguments[0]) for item in value) if fits else value
     else:
         is_checkable = isinstance(origin, type) and not getattr(origin, "_is_protocol", False)
-        fits = origin is Any or not is_checkable or isinstance(value, origin)
+        fits = (
+            origin in (Any, inspect.Parameter.empty)
+            or not is_checkable
+            or isinstance(value, origin)
+        )
     if not fits:
         raise _MismatchError
     return value

@@ -5,7 +5,7 @@ Each row trains with seeds 0, 1 and 2, and plays 100 episodes on seeds that trai
 
 import statistics
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -16,16 +16,26 @@ from rich.console import Console
 from rich.table import Table
 
 import alfcore
-from alfcore.algorithms import A2C, PPO, Algorithm
+from alfcore.algorithms import A2C, DDPG, DQN, PPO, SAC, TD3, TRPO, Algorithm
+from alfcore.data import Hindsight
+from alfcore.testing import MemoryProbe
+from examples.bit_flip import BitFlip
 from examples.cue_task import CueTask
 
 SEEDS, ENVS, EPISODES = (0, 1, 2), 8, 100
 
 
-def cartpole_without_velocities() -> gymnasium.Env:
-    env = gymnasium.make("CartPole-v1")
-    low, high = env.observation_space.low[::2], env.observation_space.high[::2]
-    return TransformObservation(env, lambda full: full[::2], gymnasium.spaces.Box(low, high))
+def showing(name: str, entries: slice) -> gymnasium.Env:
+    """An environment with part of its observation hidden."""
+    env = gymnasium.make(name)
+    low, high = env.observation_space.low[entries], env.observation_space.high[entries]
+    return TransformObservation(env, lambda full: full[entries], gymnasium.spaces.Box(low, high))
+
+
+cartpole_without_velocities = partial(showing, "CartPole-v1", slice(0, 4, 2))
+pendulum_without_velocity = partial(showing, "Pendulum-v1", slice(2))
+TAXI = {"mask_from_info": True}
+HINDSIGHT = Hindsight(BitFlip.compute_reward, BitFlip.compute_terminated)
 
 
 class Row(NamedTuple):
@@ -33,6 +43,8 @@ class Row(NamedTuple):
     env: Any
     steps: int
     target: float | None = None
+    env_options: Mapping[str, Any] = {}
+    metric: str = "return"
 
 
 ROWS = {
@@ -49,16 +61,37 @@ ROWS = {
     "ppo-lstm-cue": Row(partial(PPO, memory="lstm"), CueTask, 50_000),
     "ppo-cue": Row(PPO, CueTask, 50_000),
     "a2c-cartpole": Row(A2C, "CartPole-v1", 200_000),
+    "trpo-cartpole": Row(TRPO, "CartPole-v1", 150_000, 490),
+    "dqn-cartpole": Row(DQN, "CartPole-v1", 100_000, 475),
+    "dqn-acrobot": Row(DQN, "Acrobot-v1", 100_000, -95),
+    "sac-pendulum": Row(SAC, "Pendulum-v1", 20_000, -180),
+    "td3-pendulum": Row(TD3, "Pendulum-v1", 20_000, -180),
+    "ddpg-pendulum": Row(DDPG, "Pendulum-v1", 20_000, -180),
+    "sac-cartpole": Row(SAC, "CartPole-v1", 100_000, 475),
+    "dqn-taxi": Row(DQN, "Taxi-v4", 500_000, 7, TAXI),
+    "ppo-taxi": Row(PPO, "Taxi-v4", 500_000, 7, TAXI),
+    "dqn-hindsight-15-bits": Row(
+        partial(DQN, hindsight=HINDSIGHT), BitFlip, 150_000, 0.9, metric="success"
+    ),
+    "sac-lstm-pendulum-no-velocity": Row(
+        partial(SAC, memory="lstm"), pendulum_without_velocity, 60_000, -300
+    ),
+    "dqn-lstm-priorities-cue-10": Row(
+        partial(DQN, memory="lstm", priorities="proportional"),
+        partial(MemoryProbe, gap=10),
+        30_000,
+        0.99,
+    ),
 }
 
 
-def mean_return(row: Row, seed: int) -> float:
+def score(row: Row, seed: int) -> float:
     # Environment i gets seed + i, so the runs' seeds are kept apart.
-    with alfcore.make_env(row.env, ENVS, seed=100 * seed) as env:
+    with alfcore.make_env(row.env, ENVS, seed=100 * seed, **row.env_options) as env:
         agent = row.algorithm(env.observation_spec(), env.action_spec(), seed=seed)
         alfcore.train(agent, env, row.steps, seed=seed, progress=False)
-    with alfcore.make_env(row.env, 20, seed=10_000 + 100 * seed) as env:
-        return alfcore.evaluate(agent, env, EPISODES).mean_return
+    with alfcore.make_env(row.env, 20, seed=10_000 + 100 * seed, **row.env_options) as env:
+        return alfcore.evaluate(agent, env, EPISODES).metrics[row.metric]
 
 
 def main(rows: tuple[str, ...] = tuple(ROWS), /) -> None:
@@ -72,7 +105,7 @@ def main(rows: tuple[str, ...] = tuple(ROWS), /) -> None:
     table = Table("row", "steps", "returns", "median", "target", "s a seed")
     for name in rows:
         row, start = ROWS[name], time.perf_counter()
-        returns = [mean_return(row, seed) for seed in SEEDS]
+        returns = [score(row, seed) for seed in SEEDS]
         median, seconds = statistics.median(returns), (time.perf_counter() - start) / len(SEEDS)
         verdict = (
             ""

@@ -4,10 +4,13 @@ Contenders do the same work and take turns, round after round, so that a noisy m
 alike. Each is shown at its best thread count, with its set-up (compiling, mostly) apart.
 """
 
+import copy
+import importlib
 import statistics
 import time
 from collections.abc import Callable
 from functools import partial
+from typing import Any
 
 import torch
 import tyro
@@ -15,32 +18,17 @@ from rich.console import Console
 from rich.table import Table
 
 import alfcore
-from alfcore.algorithms import PPO
+from alfcore.algorithms import DQN, PPO, SAC
 from alfcore.training import Collector, Learner, Run
 
 Trainer = Callable[[int], int]
 """Trains for about this many more steps, and says how many it took."""
 
-ENVS, UNROLL, EPOCHS, BATCH, WIDTH = 8, 128, 4, 256, 64
-ITERATION = ENVS * UNROLL
 
-
-def our_ppo(compile: bool, memory: str | None = None) -> Trainer:
-    env = alfcore.make_env("CartPole-v1", num_envs=ENVS, seed=0)
-    agent = PPO(
-        env.observation_spec(),
-        env.action_spec(),
-        unroll_length=UNROLL,
-        epochs=EPOCHS,
-        batch_size=BATCH,
-        hidden_sizes=(WIDTH, WIDTH),
-        learning_rate=3e-4,
-        memory=memory,
-        memory_size=WIDTH,
-        sequence_length=UNROLL,
-        normalize_observations=False,
-        normalize_rewards=False,
-    )
+def ours(kind: type, name: str, num_envs: int, compile: bool, **options: Any) -> Trainer:
+    env = alfcore.make_env(name, num_envs, seed=0)
+    options = {"learning_rate": 3e-4, "normalize_observations": False} | options
+    agent = kind(env.observation_spec(), env.action_spec(), **options)
     run = Run(Collector(agent, env, compile=compile), Learner(agent, compile=compile), 10**9)
 
     def advance(steps: int) -> int:
@@ -55,28 +43,13 @@ def our_ppo(compile: bool, memory: str | None = None) -> Trainer:
     return advance
 
 
-def peer_ppo(package: str) -> Trainer:
+def peer(package: str, kind: str, name: str, num_envs: int, **options: Any) -> Trainer:
     from stable_baselines3.common.env_util import make_vec_env
 
-    layers = {"net_arch": [WIDTH, WIDTH]}
-    if package == "sb3":
-        from stable_baselines3 import PPO as Peer
-    elif package == "sbx":
-        from sbx import PPO as Peer
-    else:
-        from sb3_contrib import RecurrentPPO as Peer
-
-        layers["lstm_hidden_size"] = WIDTH
-    model = Peer(
-        "MlpLstmPolicy" if "lstm_hidden_size" in layers else "MlpPolicy",
-        make_vec_env("CartPole-v1", ENVS, seed=0),
-        n_steps=UNROLL,
-        n_epochs=EPOCHS,
-        batch_size=BATCH,
-        learning_rate=3e-4,
-        policy_kwargs=layers,
-        seed=0,
-        device="cpu",
+    model = getattr(importlib.import_module(package), kind)(
+        "MlpLstmPolicy" if kind == "RecurrentPPO" else "MlpPolicy",
+        make_vec_env(name, num_envs, seed=0),
+        **{"learning_rate": 3e-4, "seed": 0, "device": "cpu"} | copy.deepcopy(options),
     )
 
     def advance(steps: int) -> int:
@@ -87,25 +60,49 @@ def peer_ppo(package: str) -> Trainer:
     return advance
 
 
-# The first contender of a row is the one that the others are compared with.
+def contenders(
+    kind: type, name: str, num_envs: int, own: dict[str, Any], peers: dict[str, tuple], theirs: dict
+) -> dict[str, Callable[[], Trainer]]:
+    """The first is the one that the others are compared with."""
+    return {
+        label: partial(peer, *source, name, num_envs, **theirs) for label, source in peers.items()
+    } | {
+        f"alfcore, {label}": partial(ours, kind, name, num_envs, label == "compiled", **own)
+        for label in ("eager", "compiled")
+    }
+
+
+def both_peers(kind: str) -> dict[str, tuple]:
+    return {"Stable-Baselines3": ("stable_baselines3", kind), "SBX": ("sbx", kind)}
+
+
+def ppo(memory: str | None) -> dict[str, Callable[[], Trainer]]:
+    own = {"unroll_length": 128, "epochs": 4, "batch_size": 256, "normalize_rewards": False}
+    own |= {"memory": memory, "sequence_length": 128}
+    layers = {"net_arch": [64, 64]} | ({"lstm_hidden_size": 64} if memory else {})
+    theirs = {"n_steps": 128, "n_epochs": 4, "batch_size": 256, "policy_kwargs": layers}
+    peers = {"sb3-contrib": ("sb3_contrib", "RecurrentPPO")} if memory else both_peers("PPO")
+    return contenders(PPO, "CartPole-v1", 8, own, peers, theirs)
+
+
+def off_policy(kind: type, name: str, width: int, batch: int, period: int, **own: Any) -> dict:
+    """All collect 64 steps from one environment, and then make an update for every `period`."""
+    own |= {"hidden_sizes": (width, width), "batch_size": batch, "updates_per_step": 1 / period}
+    own |= {"warmup_steps": 128, "unroll_length": 64, "n_step": 1}
+    theirs = {"batch_size": batch, "train_freq": 64, "gradient_steps": 64 // period}
+    theirs |= {"learning_starts": 128, "policy_kwargs": {"net_arch": [width, width]}}
+    return contenders(kind, name, 1, own, both_peers(kind.__name__), theirs)
+
+
+PLAIN_DQN = {"double_q": False, "dueling": False, "huber_delta": 1.0, "epsilon": 0.05}
+PLAIN_DQN |= {"target_rate": 1.0, "target_period": 2500}
+# The steps of one turn, and who takes turns.
 ROWS: dict[str, tuple[int, dict[str, Callable[[], Trainer]]]] = {
-    "ppo": (
-        4 * ITERATION,
-        {
-            "Stable-Baselines3": partial(peer_ppo, "sb3"),
-            "SBX": partial(peer_ppo, "sbx"),
-            "alfcore, eager": partial(our_ppo, False),
-            "alfcore, compiled": partial(our_ppo, True),
-        },
-    ),
-    "recurrent-ppo": (
-        2 * ITERATION,
-        {
-            "sb3-contrib": partial(peer_ppo, "sb3-contrib"),
-            "alfcore, eager": partial(our_ppo, False, "lstm"),
-            "alfcore, compiled": partial(our_ppo, True, "lstm"),
-        },
-    ),
+    "ppo": (4096, ppo(None)),
+    "recurrent-ppo": (2048, ppo("lstm")),
+    "sac-64": (128, off_policy(SAC, "Pendulum-v1", 64, 256, 1)),
+    "sac-256": (64, off_policy(SAC, "Pendulum-v1", 256, 256, 1)),
+    "dqn": (1024, off_policy(DQN, "CartPole-v1", 64, 32, 4, **PLAIN_DQN)),
 }
 
 
@@ -117,7 +114,7 @@ def measure(row: str, rounds: int, thread_counts: tuple[int, ...]) -> Table:
             torch.set_num_threads(threads)
             start = time.perf_counter()
             trainers[name, threads] = make()
-            trainers[name, threads](2 * ITERATION)
+            trainers[name, threads](max(steps, 256))
             set_up[name, threads], rates[name, threads] = time.perf_counter() - start, []
     for _ in range(rounds):
         for (name, threads), advance in trainers.items():

@@ -164,3 +164,9 @@ def stop_at(steps):
             run.stop()
 
     return stop
+
+
+def small(algorithm, env, **options):
+    """A small off-policy agent."""
+    sizes = {"hidden_sizes": [8], "memory_size": 8, "batch_size": 8, "sequence_length": 4}
+    return build(algorithm, env, **sizes | {"warmup_steps": 20, "unroll_length": 8} | options)

@@ -1,14 +1,12 @@
 """What the on-policy algorithms share: a policy, a value function, and advantages."""
 
 import abc
-from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-import torch
 from torch import Tensor
 
 from alfcore import ops
-from alfcore.algorithms.algorithm import Algorithm
+from alfcore.algorithms.model_free import ModelFree
 from alfcore.distributions import (
     compute_entropy,
     compute_log_probability,
@@ -19,15 +17,10 @@ from alfcore.nest import Nest
 from alfcore.networks import (
     ActorDistributionNetwork,
     EncodingNetwork,
-    ObservationNormalizer,
-    Percept,
     RewardNormalizer,
 )
-from alfcore.networks.encoding import Encoders
 from alfcore.networks.heads import Heads, Projection
-from alfcore.networks.layers import Activation
-from alfcore.networks.recurrent import Memory
-from alfcore.options import Count, Fraction, NonNegative
+from alfcore.options import Fraction, NonNegative
 from alfcore.specs import clip_to_spec
 from alfcore.steps import AlgStep, Experience, LossInfo, TimeStep
 from alfcore.updates import Scheduled
@@ -58,39 +51,21 @@ class Targets(NamedTuple):
     """Of the action, under the policy that chose it."""
 
 
-class ActorCritic(Algorithm):
+class ActorCritic(ModelFree):
     """A subclass defines `policy_loss`, and may extend `loss`."""
 
-    gamma: Fraction = 0.99
-    """The discount factor."""
     gae_lambda: Fraction = 0.95
     """Trades the bias of advantages (0) against their variance (1)."""
     value_weight: NonNegative = 0.5
     """The weight of the critic's squared error."""
     entropy_weight: Scheduled = Scheduled(0.0)
     """The weight of the entropy bonus."""
-    hidden_sizes: Sequence[Count] = (64, 64)
-    """The layers of the actor, and of the critic."""
-    activation: Activation = "tanh"
-    """What follows each layer."""
-    memory: Memory = None
-    """A recurrent core after the layers. From Python, also the class of your own core."""
-    memory_size: Count = 64
-    """The width of the core."""
-    encoders: Encoders = None
-    """Encoders by observation path. A module is shared; a function builds one for each network."""
     heads: Heads = "normal"
     """The distribution of continuous actions. From Python, also heads by action path."""
     share_features: bool = False
     """Put the value head on the actor's features, in place of a second network."""
-    critic_only: Sequence[str] = ()
-    """Paths of observation leaves that the actor must not read."""
-    normalize_observations: bool = True
-    """Standardise numeric observations by their running statistics."""
     normalize_rewards: bool = True
     """Divide rewards by the running deviation of their discounted sum."""
-    reward_weights: Sequence[float] | None = None
-    """Weighs the parts of a vector reward. By default they are added."""
 
     def build(self) -> None:
         if self.heads == "deterministic":
@@ -99,12 +74,9 @@ class ActorCritic(Algorithm):
             )
         if self.share_features and self.critic_only:
             raise ValueError("critic_only needs a separate critic, but share_features is set.")
-        spec = self.observation_spec
-        self.normalizer = ObservationNormalizer(spec) if self.normalize_observations else None
+        super().build()
         self.reward_normalizer = RewardNormalizer(self.gamma) if self.normalize_rewards else None
-        inputs = Percept(self.normalizer.output_spec if self.normalizer else spec, self.action_spec)
-        shared = ("hidden_sizes", "activation", "encoders", "memory", "memory_size")
-        options = {name: self.options[name] for name in shared}
+        inputs, options = self.percept_spec, self.encoder_options()
         self.actor = ActorDistributionNetwork(
             inputs, self.action_spec, heads=self.heads, ignore=self.critic_only, **options
         )
@@ -120,7 +92,7 @@ class ActorCritic(Algorithm):
 
     def estimate(self, time_step: TimeStep, state: State) -> tuple[Estimates, State]:
         """Run the networks on a step, `[B]`, or a sequence, `[T, B]`."""
-        inputs, first = self._percept(time_step), time_step.is_first()
+        inputs, first = self.percept(time_step), time_step.is_first()
         features, actor_state = self.actor.encoder(inputs, state.actor, first)
         judged, critic_state = (
             self.critic(inputs, state.critic, first) if self.critic else (features, ())
@@ -133,22 +105,31 @@ class ActorCritic(Algorithm):
         if self._values_while_acting:
             (policy, value, _), state = self.estimate(time_step, state)
         else:
-            policy, value = self.actor(self._percept(time_step))[0], ()
+            policy, value = self.actor(self.percept(time_step))[0], ()
         if self.reward_normalizer:
-            total = self.reward_normalizer.accumulate(self._scalar(time_step), state.running_return)
+            total = self.reward_normalizer.accumulate(
+                self.with_scalar_reward(time_step), state.running_return
+            )
             state = state._replace(running_return=total)
         return AlgStep(sample_action_distribution(policy), state, Estimates(policy, value))
 
     def predict_step(self, time_step: TimeStep, state: State) -> AlgStep:
-        policy, memory = self.actor(self._percept(time_step), state.actor, time_step.is_first())
+        policy, memory = self.actor(self.percept(time_step), state.actor, time_step.is_first())
         return AlgStep(
             clip_to_spec(get_mode(policy), self.action_spec), state._replace(actor=memory)
         )
 
+    def value(self, time_step: TimeStep, state: State) -> Tensor:
+        scale = self.reward_normalizer.returns.deviation if self.reward_normalizer else 1
+        return scale * self.estimate(time_step, state)[0].value  # type: ignore[no-any-return]
+
     def preprocess_experience(self, experience: Experience) -> Experience:
-        steps, (policy, value, _) = self._scalar(experience.time_step), experience.rollout_info
+        steps, (policy, value, _) = (
+            self.with_scalar_reward(experience.time_step),
+            experience.rollout_info,
+        )
         if self.critic and not self._values_while_acting:
-            value = self.value_head(self.critic(self._percept(steps))[0])
+            value = self.value_head(self.critic(self.percept(steps))[0])
         reward = self.reward_normalizer(steps.reward) if self.reward_normalizer else steps.reward
         advantage = ops.generalized_advantage(
             reward, value, steps.step_type, steps.discount, self.gamma, self.gae_lambda
@@ -174,27 +155,7 @@ class ActorCritic(Algorithm):
         """The losses that move `policy` towards the actions with an advantage."""
 
     def after_iteration(self, experience: Experience) -> None:
-        steps, valid = self._scalar(experience.time_step), experience.valid
-        if self.normalizer:
-            self.normalizer.update(steps.observation, valid)
+        super().after_iteration(experience)
         if self.reward_normalizer:
-            self.reward_normalizer.update(steps, experience.state.running_return, valid)
-
-    def _percept(self, time_step: TimeStep) -> Percept:
-        raw = time_step.observation
-        return Percept(self.normalizer(raw) if self.normalizer else raw, time_step.prev_action)
-
-    def _scalar(self, time_step: TimeStep) -> TimeStep:
-        """The step with the parts of its reward combined."""
-        reward, rank = time_step.reward, time_step.step_type.ndim
-        if reward.ndim == rank and self.reward_weights is None:
-            return time_step
-        parts = reward.reshape(*reward.shape[:rank], -1)
-        weights = self.reward_weights or [1.0] * parts.shape[-1]
-        if len(weights) != parts.shape[-1]:
-            raise ValueError(
-                f"reward_weights has {len(weights)} entries, but the reward has {parts.shape[-1]}."
-            )
-        return time_step._replace(
-            reward=(parts * torch.tensor(weights, device=parts.device)).sum(-1)
-        )
+            steps = self.with_scalar_reward(experience.time_step)
+            self.reward_normalizer.update(steps, experience.state.running_return, experience.valid)

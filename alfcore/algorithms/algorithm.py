@@ -3,7 +3,9 @@
 import abc
 import dataclasses
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, ClassVar
+
+from torch import Tensor, nn
 
 from alfcore import nest
 from alfcore.algorithms.declared import Declared
@@ -17,6 +19,10 @@ from alfcore.updates import Optimize, Phase, Rollout, Scheduled, Update
 from alfcore.updates.rules import OptimizerLike
 
 
+class UnsupportedSpecError(ValueError):
+    """The method has no form for these specs."""
+
+
 class Algorithm(Declared):
     """Pure steps over state, and the phases that train them.
 
@@ -27,6 +33,8 @@ class Algorithm(Declared):
 
     observation_spec: Nest
     action_spec: Nest
+    only_for_training: ClassVar[set[str]] = {"optimizer"}
+    """Options that a policy can be loaded without, as it can without the scheduled ones."""
 
     seed: Whole = 0
     """Seeds the initial weights."""
@@ -77,7 +85,7 @@ class Algorithm(Declared):
         return self.rollout_step(time_step, state)._replace(info=())
 
     def preprocess_experience(self, experience: Experience) -> Experience:
-        """Add what training needs, once for each collected batch and without gradient."""
+        """Add what training needs, once for each rollout or replayed batch, without gradient."""
         return experience
 
     @abc.abstractmethod
@@ -96,8 +104,12 @@ class Algorithm(Declared):
 
     def phase(self, **changes: Any) -> Phase:
         """The phase in which all losses of `train_step` train all parameters, with `changes`."""
-        update = Update(Optimize(self.learning_rate, self.optimizer, self.max_grad_norm), [self])
+        updates = [self.update([self])]
         usual = Phase(
-            self.train_step, Rollout(), [update], self.preprocess_experience, self.after_update
+            self.train_step, Rollout(), updates, self.preprocess_experience, self.after_update
         )
         return dataclasses.replace(usual, **changes)
+
+    def update(self, trains: Sequence[nn.Module | Tensor]) -> Update:
+        """All of a step's losses train these modules and parameters, as the options say."""
+        return Update(Optimize(self.learning_rate, self.optimizer, self.max_grad_norm), trains)

@@ -1,6 +1,7 @@
 """How an algorithm is constructed: from its declared options, and from its own seed."""
 
 import abc
+import inspect
 from typing import Any, TypeVar, dataclass_transform
 
 from torch import nn
@@ -29,6 +30,8 @@ class Declared(nn.Module, metaclass=_BuiltFromSeed):
 
     def __init_subclass__(cls, **arguments: Any) -> None:
         super().__init_subclass__(**arguments)
+        if taken := [name for name in inspect.get_annotations(cls) if hasattr(nn.Module, name)]:
+            raise TypeError(f"Rename the options {taken}: torch.nn.Module has those attributes.")
         # `learning_rate = 0.1` in a subclass changes the default; the option stays scheduled.
         for name, value in list(vars(cls).items()):
             inherited = getattr(super(cls, cls), name, None)

@@ -60,8 +60,11 @@ def evaluate(arguments: Sequence[str]) -> int:
     options, saved = flags.options, training.load_run(flags.run_dir, **vars(flags.loading))
     seed = saved.config["run"]["seed"] + EVAL_SEED_OFFSET if options.seed is None else options.seed
     # Environments print, and so do the libraries that they import.
-    with contextlib.redirect_stdout(sys.stderr), saved.env(env_kwargs=options.env_kwargs) as env:
-        agent, acting = saved.agent(), vars(flags.acting)
+    with (
+        contextlib.redirect_stdout(sys.stderr),
+        saved.eval_env(env_kwargs=options.env_kwargs) as env,
+    ):
+        agent, acting = saved.agent(to_act=True), vars(flags.acting)
         result = training.evaluate(agent, env, options.episodes, seed=seed, **acting)
     names = ("mean_return", "std_return", "mean_length", "returns", "lengths", "capped", "metrics")
     fields = {name: getattr(result, name) for name in names}

@@ -17,6 +17,7 @@ from alfcore.distributions.nested import (
     rsample_action_distribution,
     sample_action_distribution,
 )
+from alfcore.distributions.uniform import RandomActions
 
 __all__ = [
     "Bernoulli",
@@ -25,6 +26,7 @@ __all__ = [
     "Deterministic",
     "DiagonalNormal",
     "NormalMixture",
+    "RandomActions",
     "SquashedNormal",
     "compute_entropy",
     "compute_kl",

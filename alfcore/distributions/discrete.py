@@ -76,6 +76,10 @@ class Categorical(Family, parameters=["logits"], settings=["spec"]):
         log_probs = self.log_probs.clamp_min(_FORBIDDEN)
         return -self._sum_event((log_probs.exp() * log_probs).sum(-1))
 
+    def max_entropy(self) -> Tensor:
+        """The entropy if all choices that are allowed were equally likely."""
+        return self._sum_event((self.logits > _FORBIDDEN).sum(-1).log())
+
     def _to_value(self, index: Tensor) -> Tensor:
         if self.spec is None:
             return index

@@ -93,11 +93,11 @@ def _build(
             "max_episode_steps": max_episode_steps,
             "disable_env_checker": True,
         }
-        env = gymnasium.make(source, **defaults | dict(kwargs))
+        env = _construct(functools.partial(gymnasium.make, source, **defaults), kwargs)
     else:
         source = import_object(source) if isinstance(source, str) else source
         is_factory = callable(source) and not isinstance(source, FunctionalEnvironment)
-        env = source(**kwargs) if is_factory else source
+        env = _construct(source, kwargs) if is_factory else source
         if isinstance(env, FunctionalEnvironment) and not wrappers:
             return env
         if not isinstance(env, gymnasium.Env) and (wrappers or max_episode_steps):
@@ -107,6 +107,16 @@ def _build(
     for wrapper in wrappers:
         env = (import_object(wrapper) if isinstance(wrapper, str) else wrapper)(env)
     return env
+
+
+def _construct(factory: Callable[..., Any], kwargs: Mapping[str, Any]) -> Any:
+    try:
+        return factory(**kwargs)
+    except TypeError as error:
+        for name in kwargs:
+            if f"unexpected keyword argument {name!r}" in str(error):
+                raise TypeError(f"The environment takes no argument {name!r}.") from error
+        raise
 
 
 def _adopt_batch(

@@ -127,12 +127,14 @@ class FunctionalBatch(AlfEnvironment):
             raise ValueError(f"Environment {place % self.batch_size}: {problem}")
 
     def state_dict(self) -> dict[str, Any]:
-        return {"world": nest.flatten(self.world), "noise": self._noise.state_dict()}
+        world, noise = nest.flatten(self.world), self._noise.state_dict()
+        return {"world": world, "noise": noise, "rules": self.rules.state_dict()}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         saved = nest.to_device(state["world"], self.rules.device)
         self.world = nest.pack_sequence_as(self.world, saved)
         self._noise.load_state_dict(state["noise"])
+        self.rules.load_state_dict(state["rules"])
 
     def render(self) -> Any:
         return self.rules.render(nest.index(self.world.state, 0))

@@ -11,13 +11,22 @@ from gymnasium.wrappers.utils import RunningMeanStd
 
 from alfcore import nest
 from alfcore.environments.base import NotResumableError
+from alfcore.environments.spaces import leaf_spaces
 from alfcore.storage.plain import is_plain_array, to_json
 
 Env = gymnasium.Env[Any, Any]
 
 # Their whole state is in plain attributes, and in MuJoCo's data.
 _KNOWN = tuple(f"gymnasium.envs.{family}." for family in ("classic_control", "toy_text", "mujoco"))
-_NOT_STATE = {"env", "spec", "metadata", "render_mode", "_cached_spec", "_saved_kwargs"}
+_NOT_STATE = {
+    "env",
+    "spec",
+    "metadata",
+    "render_mode",
+    "_cached_spec",
+    "_saved_kwargs",
+    "_max_episode_steps",
+}
 # Some tasks read these before a step, when they still stand as the last step left them.
 _MUJOCO_POSITIONS = ("xpos", "xipos", "xquat", "xmat", "geom_xpos", "site_xpos", "subtree_com")
 
@@ -35,7 +44,13 @@ def restore(env: Env, states: list[dict[str, Any]]) -> None:
     ours, saved = [type(layer).__name__ for layer in layers], [state["class"] for state in states]
     if ours != saved:
         raise NotResumableError(f"the environment is {ours}, but {saved} was saved")
+    for layer, state in zip(layers, states, strict=True):
+        if state.get("arguments", now := _arguments(layer)) != now:
+            raise NotResumableError(f"its arguments were {state['arguments']}, and are {now}")
     for layer, state in zip(layers, copy.deepcopy(states), strict=True):
+        for path, space in _spaces(layer).items():
+            if path in state.get("spaces", ()):
+                space.np_random.bit_generator.state = state["spaces"][path]
         if "own" in state:
             layer.load_state_dict(state["own"])  # type: ignore[attr-defined]
         if "random" in state:
@@ -54,8 +69,10 @@ def _layers(env: Env) -> Iterator[Env]:
 def _layer_state(layer: Any, partial: bool) -> dict[str, Any]:
     kind, is_wrapper = type(layer), isinstance(layer, gymnasium.Wrapper)
     state: dict[str, Any] = {"class": kind.__name__}
+    drawing = {path: s._np_random for path, s in _spaces(layer).items() if s._np_random is not None}
+    state["spaces"] = {path: random.bit_generator.state for path, random in drawing.items()}
     if not is_wrapper:
-        state["random"] = layer.np_random.bit_generator.state
+        state |= {"random": layer.np_random.bit_generator.state, "arguments": _arguments(layer)}
     if hasattr(kind, "state_dict") and hasattr(kind, "load_state_dict"):
         return state | {"own": layer.state_dict()}
     is_known = kind.__module__.startswith((*_KNOWN, "gymnasium.wrappers."))
@@ -68,6 +85,18 @@ def _layer_state(layer: Any, partial: bool) -> dict[str, Any]:
     if kind.__module__.startswith("gymnasium.envs.mujoco."):
         state["mujoco"] = _mujoco_state(layer)
     return state | {"attributes": attributes}
+
+
+def _arguments(layer: Env) -> str:
+    """Those that `gymnasium.make` gave it. Restoring the attributes would undo a change to them."""
+    given = layer.spec.kwargs if layer.spec and layer is layer.unwrapped else {}
+    return str({k: v for k, v in sorted(given.items()) if k != "render_mode" and _is_plain(v)})
+
+
+def _spaces(layer: Env) -> dict[str, Any]:
+    """Each has a generator, from which `sample` draws."""
+    spaces = {"observation": layer.observation_space, "action": layer.action_space}
+    return dict(nest.flatten_with_path({name: leaf_spaces(s) for name, s in spaces.items()}))
 
 
 def _attributes(layer: Any) -> tuple[dict[str, Any], list[str]]:

@@ -41,7 +41,9 @@ class _Outlet:
     def close(self, **_: Any) -> None:
         self.source.close()
 
-    def _reset(self, seed: int | None) -> tuple[Any, ...]:
+    def _reset(self, seed: int | None, options: Any) -> tuple[Any, ...]:
+        if options:
+            raise ValueError(f"This environment resets as a whole and takes no options: {options}.")
         if seed is not None:
             self.source.seed(seed)
         return self._convert(self.source.reset())
@@ -66,7 +68,7 @@ class _Outlet:
 class _Single(_Outlet, gymnasium.Env[Any, Any]):
     def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[Any, dict[str, Any]]:
         super().reset(seed=seed)
-        observation, *_, info = nest.index(self._reset(seed), 0)
+        observation, *_, info = nest.index(self._reset(seed, options), 0)
         return self._fit(observation), info
 
     def step(self, action: Nest) -> tuple[Any, Any, bool, bool, dict[str, Any]]:
@@ -93,10 +95,8 @@ class _Vector(_Outlet, VectorEnv[Any, Any, Any]):
         self.action_space = batch_space(self.action_space, self.num_envs)
 
     def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[Any, dict[str, Any]]:
-        if options:
-            raise ValueError(f"This environment resets as a whole and takes no options: {options}.")
         super().reset(seed=seed)
-        observation, *_, info = self._reset(seed)
+        observation, *_, info = self._reset(seed, options)
         return observation, self._marked(info)
 
     def step(self, actions: Nest) -> Any:

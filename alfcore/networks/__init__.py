@@ -1,5 +1,6 @@
 """Function approximators that are built from specs, and memory."""
 
+from alfcore.networks.action_values import ActionValues
 from alfcore.networks.actor_critic import (
     ActorDistributionNetwork,
     ActorNetwork,
@@ -23,12 +24,14 @@ from alfcore.networks.heads import (
 from alfcore.networks.network import Network, as_network
 from alfcore.networks.normalizers import Normalizer, ObservationNormalizer, RewardNormalizer
 from alfcore.networks.recurrent import GRU, LSTM, Core, scan
+from alfcore.networks.targets import Target, frozen
 
 __all__ = [
     "CNN",
     "GRU",
     "LSTM",
     "ActionHeads",
+    "ActionValues",
     "ActorDistributionNetwork",
     "ActorNetwork",
     "BernoulliHead",
@@ -50,7 +53,9 @@ __all__ = [
     "QNetwork",
     "RewardNormalizer",
     "SquashedNormalHead",
+    "Target",
     "ValueNetwork",
     "as_network",
+    "frozen",
     "scan",
 ]

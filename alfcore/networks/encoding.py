@@ -143,6 +143,7 @@ class EncodingNetwork(Network):
         ignore: Paths that the network must not read.
         memory: "lstm", "gru", or a function that builds a `Core` from the spec of its input.
         memory_size: The width of a core given by name.
+        shortcut: With memory, the output also holds the encoded leaves, which have gone round it.
     """
 
     def __init__(
@@ -156,12 +157,14 @@ class EncodingNetwork(Network):
         ignore: Sequence[str] = (),
         memory: Memory = None,
         memory_size: int = 64,
+        shortcut: bool = False,
     ) -> None:
         super().__init__(input_spec)
         self.leaves = LeafEncoders(observation_of(input_spec), encoders, combiner, ignore)
         self.layers = mlp(self.leaves.output_spec.numel, hidden_sizes, activation)
         size = hidden_sizes[-1] if hidden_sizes else self.leaves.output_spec.numel
         self.output_spec = TensorSpec(size)
+        self.shortcut = shortcut
         self.prev_action: Network | None = None
         self.core: Network | None = None
         if memory is not None:
@@ -170,12 +173,16 @@ class EncodingNetwork(Network):
                 size += self.prev_action.output_spec.numel
             self.core = make_core(memory, TensorSpec(size), memory_size)
             self.output_spec, self.state_spec = self.core.output_spec, self.core.state_spec
+            if shortcut:
+                self.output_spec = TensorSpec(
+                    self.output_spec.numel + self.leaves.output_spec.numel
+                )
 
     def forward(
         self, inputs: Nest, state: Nest = (), first: Tensor | None = None
     ) -> tuple[Any, Nest]:
-        features = self.leaves(observation_of(inputs))[0]
-        if features.ndim > 2:  # once here, and not in each layer
+        features = encoded = self.leaves(observation_of(inputs))[0]
+        if features.ndim > 2 and len(self.layers):  # once here, and not in each layer
             features = self.layers(features.flatten(0, -2)).unflatten(0, features.shape[:-1])
         else:
             features = self.layers(features)
@@ -183,4 +190,5 @@ class EncodingNetwork(Network):
             return features, ()
         if self.prev_action is not None:
             features = torch.cat([features, self.prev_action(inputs.prev_action)[0]], -1)
-        return self.core(features, state, first)
+        features, state = self.core(features, state, first)
+        return torch.cat([features, encoded], -1) if self.shortcut else features, state

@@ -21,12 +21,18 @@ def orthogonal(layer: Layer, gain: float = math.sqrt(2)) -> Layer:
     return layer
 
 
-def mlp(input_size: int, hidden_sizes: Sequence[int], activation: Activation) -> nn.Sequential:
-    """Linear layers, each followed by the activation."""
+def mlp(
+    input_size: int,
+    hidden_sizes: Sequence[int],
+    activation: Activation,
+    gain: float | None = math.sqrt(2),
+) -> nn.Sequential:
+    """Linear layers, each followed by the activation. Without a `gain` they start as torch's do."""
     if isinstance(activation, str) and activation not in _ACTIVATIONS:
         raise ValueError(f"activation must be one of {list(_ACTIVATIONS)}, not {activation!r}.")
     make_activation = _ACTIVATIONS[activation] if isinstance(activation, str) else activation
     layers = nn.Sequential()
     for inputs, outputs in itertools.pairwise([input_size, *hidden_sizes]):
-        layers.extend([orthogonal(nn.Linear(inputs, outputs)), make_activation()])
+        linear = nn.Linear(inputs, outputs)
+        layers.extend([orthogonal(linear, gain) if gain else linear, make_activation()])
     return layers

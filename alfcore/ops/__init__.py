@@ -5,6 +5,7 @@ from alfcore.ops.returns import (
     discounted_return,
     generalized_advantage,
     n_step_return,
+    n_step_transitions,
     soft_return,
     td_lambda_return,
 )
@@ -17,6 +18,7 @@ __all__ = [
     "masked_mean",
     "masked_moments",
     "n_step_return",
+    "n_step_transitions",
     "soft_return",
     "standardize",
     "td_lambda_return",

@@ -73,6 +73,20 @@ def n_step_return(
     return target
 
 
+def n_step_transitions(
+    rewards: Tensor, step_types: Tensor, discounts: Tensor, gamma: Scalar, n: int = 1
+) -> tuple[Tensor, Tensor, Tensor]:
+    """The parts of `n_step_return`, which is reward + discount V[row], for when V is costly."""
+    valid, reward, discount = _transitions(rewards, rewards, step_types, discounts, gamma)
+    own = torch.arange(len(rewards), device=rewards.device)[:, None].expand_as(rewards)
+    total, factor, row = torch.zeros_like(rewards), torch.ones_like(rewards), own
+    for _ in range(n):
+        total = torch.where(valid, reward + discount * _next(total), 0.0)
+        factor = torch.where(valid, discount * _next(factor), 1.0)
+        row = torch.where(valid, _next(row), own)
+    return total, factor, row
+
+
 @torch.no_grad()
 def soft_return(
     rewards: Tensor,

@@ -1,5 +1,7 @@
 """Acting in an environment to gather experience."""
 
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
@@ -7,6 +9,7 @@ from torch import Tensor
 
 from alfcore import nest
 from alfcore.algorithms import Algorithm
+from alfcore.distributions import RandomActions
 from alfcore.environments import AlfEnvironment
 from alfcore.environments.base import NotResumableError
 from alfcore.environments.functional import FunctionalBatch, World
@@ -14,6 +17,7 @@ from alfcore.nest import Nest
 from alfcore.nest.structure import Packer
 from alfcore.networks.network import device_of, mode
 from alfcore.options import Count, check_option
+from alfcore.seeding import seeded
 from alfcore.specs.distribution_spec import flatten_params, params_packer
 from alfcore.steps import Experience, TimeStep, valid_mask
 from alfcore.training.checks import require_match, require_step
@@ -50,8 +54,9 @@ class Collector:
         if self._functional:
             rules = self._functional.rules.to(self._device)
             runs += [rules.reset, rules.step, rules.observe, rules.info]
-        act = self._act_and_advance if self._functional else self._act
-        self.act = Compiled(act, algorithm, name, runs, enabled)
+        self._step = self._act_and_advance if self._functional else self._act
+        self._random_actions = RandomActions(algorithm.observation_spec, algorithm.action_spec)
+        self.act = Compiled(self._step, algorithm, name, runs, enabled)
         self._pack_row: Packer | None = None
         self.restart()
 
@@ -61,11 +66,11 @@ class Collector:
         self._state = self.algorithm.initial_state(self.env.batch_size)
         self._time_step = self.env.reset()
 
-    def collect(self, length: int) -> Experience:
+    def collect(self, length: int, *, randomly: bool = False) -> Experience:
         """Step every row of the environment `length` times, and return `[length + 1, B]`.
 
         The final row only bootstraps: its action is never carried out, and its time step is the
-        first of the next call.
+        first of the next call. With `randomly`, random legal actions replace the algorithm's.
         """
         length = check_option("length", length, Count)
         if self.env.current_time_step() is not self._time_step:
@@ -75,8 +80,11 @@ class Collector:
             )
         with mode(self.algorithm, training=False), torch.no_grad():
             self.act.refresh()
-            env = self._functional
-            rows = self._unroll_together(env, length) if env else self._unroll(length)
+            env, act = (
+                self._functional,
+                partial(self._step, randomly=True) if randomly else self.act,
+            )
+            rows = self._unroll_together(act, length, env) if env else self._unroll(act, length)
         experience: Experience = self._pack_row(map(torch.stack, zip(*rows, strict=True)))  # type: ignore[misc]
         if env:
             env.check(experience.time_step)
@@ -84,6 +92,12 @@ class Collector:
         valid = valid_mask(experience.time_step.step_type)
         self.steps += int(valid.sum())
         return experience._replace(valid=valid, weight=torch.ones_like(valid, dtype=torch.float32))
+
+    def example(self) -> Experience:
+        """One row, `[1, B]`, like those that `collect` gives. Nothing is stepped."""
+        with mode(self.algorithm, training=False), torch.no_grad(), seeded(None, self._device):
+            _, _, *row = self._act(self._time_step.to(self._device), self._state)
+        return self._pack_row(leaf[None] for leaf in row)  # type: ignore[misc, no-any-return]
 
     def state_dict(self) -> dict[str, Any]:
         """The episodes under way; or, under "obstacle", why the environment cannot be saved."""
@@ -110,38 +124,46 @@ class Collector:
         self._time_step, self._state = params_packer(like)(moved)
         self.env.continue_from(self._time_step)
 
-    def _unroll(self, length: int) -> list[list[Tensor]]:
+    def _unroll(self, act: Callable[..., Any], length: int) -> list[list[Tensor]]:
         rows = []
         for time in range(length + 1):
             time_step = self._time_step
             if time_step.step_type.device != self._device:
                 time_step = time_step.to(self._device)
-            action, state, *row = self.act(time_step, self._state)
+            action, state, *row = act(time_step, self._state)
             rows.append(row)
             if time < length:
                 self._time_step, self._state = self.env.step(action), state
                 self._tracker.observe(self._time_step)
         return rows
 
-    def _unroll_together(self, env: FunctionalBatch, length: int) -> list[list[Tensor]]:
+    def _unroll_together(
+        self, act: Callable[..., Any], length: int, env: FunctionalBatch
+    ) -> list[list[Tensor]]:
         rows = []
         for time in range(length + 1):
-            carried, *row = self.act(env.world, self._time_step, self._state)
+            carried, *row = act(env.world, self._time_step, self._state)
             rows.append(row)
             if time < length:
                 env.world, self._time_step, self._state = carried
         env.continue_from(self._time_step)
         return rows
 
-    def _act_and_advance(self, world: World, time_step: TimeStep, state: Nest) -> list[Nest]:
-        action, state, *row = self._act(time_step, state)
+    def _act_and_advance(
+        self, world: World, time_step: TimeStep, state: Nest, randomly: bool = False
+    ) -> list[Nest]:
+        action, state, *row = self._act(time_step, state, randomly)
         return [(*self._functional.advance(world, time_step, action), state), *row]  # type: ignore[union-attr]
 
-    def _act(self, time_step: TimeStep, state: Nest) -> list[Nest]:
+    def _act(self, time_step: TimeStep, state: Nest, randomly: bool = False) -> list[Nest]:
         """The action, the next state, and the row to store, flat so that no step repacks it."""
         step = self.algorithm.rollout_step(time_step, state)
         if self._debug or self._pack_row is None:
             require_step(step, self.algorithm, self.env.batch_size, self.act.name)
+        if randomly:
+            step = step._replace(
+                output=self._random_actions(time_step.observation, self.env.batch_size)
+            )
         row = Experience(time_step, step.output, step.info, state)
         self._pack_row = self._pack_row or params_packer(row)
         return [step.output, step.state, *flatten_params(row)]

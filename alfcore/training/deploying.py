@@ -39,7 +39,9 @@ def load_policy(
     `load_run` and `Policy` describe the options. `agent` is an algorithm built like the run's,
     for where the file cannot build it.
     """
-    agent = load_run(run_dir, checkpoint=checkpoint, allow_import=allow_import).agent(agent)
+    agent = load_run(run_dir, checkpoint=checkpoint, allow_import=allow_import).agent(
+        agent, to_act=True
+    )
     return Policy(agent, explore=explore, seed=seed, action_space=action_space, device=device)
 
 
@@ -77,10 +79,17 @@ def play(
         allow_import: Import the modules that the run names. Allow that only for runs you trust.
     """
     saved = load_run(run_dir, checkpoint=checkpoint, allow_import=allow_import)
-    agent, frames = saved.agent(agent), []
-    imageio = require("imageio.v2", "video") if video else None
+    agent, frames = saved.agent(agent, to_act=True), []
+    imageio, suffix = (
+        require("imageio.v2", "video") if video else None,
+        Path(video or "").suffix.lower(),
+    )
+    if video and suffix not in (".gif", ".webp", ".mp4"):
+        raise ValueError(f"video must end in .gif, .webp or .mp4, but is {str(video)!r}.")
+    if suffix == ".mp4":
+        require("imageio_ffmpeg", "mp4")
     changes = {"render_mode": "rgb_array" if video else "human"} | dict(env_kwargs or {})
-    shown = env or saved.env(num_envs=1, workers=0, env_kwargs=changes)
+    shown = env or saved.eval_env(num_envs=1, workers=0, env_kwargs=changes)
 
     def draw(_: TimeStep) -> None:
         if video or isinstance(shown, FunctionalBatch):  # Gymnasium's draw their own window
@@ -97,7 +106,6 @@ def play(
             shown.close()
     if video and imageio:
         Path(video).parent.mkdir(parents=True, exist_ok=True)
-        is_gif = Path(video).suffix.lower() in (".gif", ".webp")
-        pace = {"duration": 1000 / fps, "loop": 0} if is_gif else {"fps": fps}
+        pace = {"fps": fps} if suffix == ".mp4" else {"duration": 1000 / fps, "loop": 0}
         imageio.mimwrite(video, frames, **pace)
     return result

@@ -104,7 +104,9 @@ def export(
     """
     require("onnxscript", "onnx")
     if not isinstance(source := run_dir, Algorithm):
-        source = load_run(source, checkpoint=checkpoint, allow_import=allow_import).agent(agent)
+        source = load_run(source, checkpoint=checkpoint, allow_import=allow_import).agent(
+            agent, to_act=True
+        )
     policy = _FlatPolicy(copy.deepcopy(source).cpu()).eval()
     with torch.no_grad(), _quietly():
         policy.prune()

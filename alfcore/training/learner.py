@@ -6,12 +6,16 @@ import numpy as np
 import torch
 
 from alfcore.algorithms import Algorithm
+from alfcore.data import Ring
 from alfcore.networks.network import mode
 from alfcore.networks.weights import Weights
 from alfcore.steps import Experience
+from alfcore.storage.shelf import Shelf
+from alfcore.training.feeds import ReplayFeed
 from alfcore.training.phase_runner import PhaseRunner
 from alfcore.training.ranks import Ranks
 from alfcore.training.tracing import can_compile
+from alfcore.updates import Replay
 
 
 class Learner:
@@ -30,9 +34,14 @@ class Learner:
         # All ranks cut the same minibatches.
         self._random = np.random.default_rng(self.ranks.gather(int(torch.randint(2**62, ())))[0])
         self._buffers = Weights(algorithm, list(algorithm.buffers()))
+        phases = algorithm.phases()
+        replays = [phase.source for phase in phases if isinstance(phase.source, Replay)]
+        self.ring = _shared_ring(replays)
+        """The replay, if any phase draws from one."""
+        self.warmup = max((source.warmup for source in replays), default=0)
+        """The steps to collect with random actions."""
         self.runners = [
-            PhaseRunner(algorithm, phase, self.ranks, compile, debug)
-            for phase in algorithm.phases()
+            PhaseRunner(algorithm, phase, self.ring, self.ranks, compile, debug) for phase in phases
         ]
         names = [runner.phase.name for runner in self.runners]
         if len(set(names)) < len(names):
@@ -56,6 +65,8 @@ class Learner:
         """One iteration on new experience. Returns the mean losses and metrics of its updates."""
         metrics: dict[str, float] = {}
         experience = self.ranks.join(experience)
+        if self.ring is not None:
+            self.ring.add(experience)
         with mode(self.algorithm, training=False), torch.no_grad():
             for runner in self.runners:
                 if self.iterations % runner.phase.every == 0:
@@ -69,6 +80,7 @@ class Learner:
         return metrics
 
     def state_dict(self) -> dict[str, Any]:
+        """Without the replay, which is saved apart."""
         return {
             "steps": self.steps,
             "iterations": self.iterations,
@@ -87,3 +99,42 @@ class Learner:
             )
         for runner, saved in zip(self.runners, state["phases"], strict=True):
             runner.load_state_dict(saved)
+
+    def save_replay(self, shelf: Shelf) -> dict[str, Any] | None:
+        """Put what is new in the replay on a shelf. The result lists all its "files"."""
+        if self.ring is None or not self.ring.stop:
+            return None
+        ring = self.ring.save(shelf)
+        samplers = shelf.put([feed.sampler.state_dict() for feed in self._replay_feeds()])
+        names = [samplers, *(name for *_, name in ring["pieces"])]
+        return {"ring": ring, "samplers": samplers, "files": names}
+
+    def load_replay(self, saved: dict[str, Any] | None, shelf: Shelf, like: Experience) -> bool:
+        """Fill the ring, for rows `like` these. Failing that, updates wait for new data."""
+        feeds = self._replay_feeds()
+        if self.ring is None:
+            return True
+        self.ring.prepare(self.ranks.join(like))
+        if saved and self.ring.load(saved["ring"], shelf):
+            for feed, state in zip(feeds, shelf.get(saved["samplers"]), strict=True):
+                feed.sampler.load_state_dict(state)
+            return True
+        for feed in feeds:
+            feed.wait_again()
+        return False
+
+    def _replay_feeds(self) -> list[ReplayFeed]:
+        return [runner.feed for runner in self.runners if isinstance(runner.feed, ReplayFeed)]
+
+
+def _shared_ring(sources: list[Replay]) -> Ring | None:
+    layouts = [(source.capacity, source.state_stride, source.frame_stacks) for source in sources]
+    if not layouts:
+        return None
+    if layouts.count(layouts[0]) < len(layouts):
+        raise ValueError(
+            "Phases share one replay, so they need the same capacity, state_stride and "
+            f"frame_stacks, but have {layouts}."
+        )
+    capacity, state_stride, frame_stacks = layouts[0]
+    return Ring(capacity, state_stride=state_stride, frame_stacks=frame_stacks)

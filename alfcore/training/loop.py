@@ -49,6 +49,7 @@ def train(
     eval_env: Environment | None = None,
     checkpoint_every: Count | None = None,
     checkpoint_seconds: Positive = 300.0,
+    save_replay: bool = True,
     best_by: str | None = None,
     best_is: Literal["highest", "lowest"] = "highest",
     rank_timeout: Positive = 600.0,
@@ -78,6 +79,7 @@ def train(
         eval_env: The environment for those. By default `make_env` builds another like `env`.
         checkpoint_every: Steps between checkpoints, apart from those of the timer.
         checkpoint_seconds: The longest time between checkpoints.
+        save_replay: Keep the replay with the latest checkpoint. Exact resume needs it.
         best_by: The metric that chooses the best checkpoint. By default eval/return if the run
             evaluates, and else episode/return.
         best_is: Which value of that metric is best.

@@ -1,6 +1,7 @@
 """From the `LossInfo` of a step to scalars."""
 
 from collections.abc import Mapping, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -12,18 +13,24 @@ from alfcore.steps import AlgStep, Experience, LossInfo
 from alfcore.updates.rules import Outcome
 
 
-def reduce(step: AlgStep, batch: Experience) -> Outcome:
-    """Average each loss and metric over the valid steps. Losses are weighted; scalars stay."""
+def reduce(step: AlgStep, batch: Experience, rows: int | None = None) -> Outcome:
+    """Average each loss and metric over the valid steps. Losses are weighted; scalars stay.
+
+    If only the first `rows` can be valid, losses and metrics may leave out the others.
+    """
     info = step.info if isinstance(step, AlgStep) else None
     if not isinstance(info, LossInfo) or not isinstance(info.losses, Mapping) or not info.losses:
         raise TypeError(
             "A training step must return AlgStep(info=LossInfo({name: loss, ...})), "
             f"but got {step!r:.200}."
         )
-    valid = batch.valid
+    valid = batch.valid[:rows]
     share = valid / valid.sum().clamp_min(1)
-    losses, metrics = _named(info.losses, "loss", valid), _named(info.metrics, "metric", valid)
-    weight, zero = share * batch.weight, share.new_zeros(())
+    losses, metrics = (
+        _named(*pair, batch.valid, rows)
+        for pair in [(info.losses, "loss"), (info.metrics, "metric")]
+    )
+    weight, zero = share * batch.weight[:rows], share.new_zeros(())
     for name, loss in losses.items():
         if loss.ndim:
             losses[name] = (torch.where(valid, loss, zero) * weight).sum()
@@ -33,21 +40,32 @@ def reduce(step: AlgStep, batch: Experience) -> Outcome:
         metrics |= zip(
             per_step, (torch.where(valid, stacked, zero) * share).sum((1, 2)), strict=True
         )
-    return Outcome(losses, metrics)
+    return Outcome(losses, metrics, info.priority)
 
 
-def _named(values: Mapping[str, nest.Nest], kind: str, valid: Tensor) -> dict[str, Tensor]:
+def window_priorities(priority: Any, valid: Tensor, rows: int | None) -> Tensor:
+    """0.9 max + 0.1 mean of each window's valid steps, `[N]` (Kapturowski et al. 2019)."""
+    if not isinstance(priority, Tensor) or not priority.ndim:
+        raise ValueError("Prioritised replay needs a priority for each step in the LossInfo.")
+    [steps] = _named({"priority": priority.detach()}, "field", valid, rows).values()
+    steps = torch.where(valid[:rows], steps, 0.0)
+    return 0.9 * steps.amax(0) + 0.1 * steps.sum(0) / valid.sum(0).clamp_min(1)
+
+
+def _named(
+    values: Mapping[str, nest.Nest], kind: str, valid: Tensor, rows: int | None
+) -> dict[str, Tensor]:
     named = {}
     for name, value in nest.flatten_with_path(dict(values)):
         if not isinstance(value, Tensor):
             value = torch.tensor(value, device=valid.device)
-        if value.ndim and value.shape != valid.shape:
+        if value.ndim and value.shape not in (valid.shape, (rows, valid.shape[1])):
             raise ValueError(
                 f"The {kind} {name!r} has shape {tuple(value.shape)}, but must be a scalar or have "
                 f"one entry for each step, {tuple(valid.shape)}. Steps that are not valid are "
                 "masked for you."
             )
-        named[name] = value.float()
+        named[name] = (value[:rows] if rows and value.ndim else value).float()
     return named
 
 

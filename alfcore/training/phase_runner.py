@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from alfcore import nest
 from alfcore.algorithms import Algorithm
+from alfcore.data import Ring
 from alfcore.nest import Nest
 from alfcore.networks.network import device_of, mode
 from alfcore.networks.weights import Weights
@@ -18,13 +19,12 @@ from alfcore.seeding import RandomState
 from alfcore.specs.distribution_spec import map_params
 from alfcore.steps import Experience
 from alfcore.training import debugging, losses
-from alfcore.training.checks import require_batch
 from alfcore.training.episodes import means
+from alfcore.training.feeds import Batch, ReplayFeed, RolloutFeed
 from alfcore.training.ranks import Ranks
 from alfcore.training.tracing import Compiled
-from alfcore.updates import Objective, Phase, Update, UpdateRule
+from alfcore.updates import Objective, Phase, Replay, Update, UpdateRule
 from alfcore.updates.rules import Outcome, total_norm
-from alfcore.updates.sources import Windows
 
 
 class _Scalars(NamedTuple):
@@ -72,7 +72,13 @@ class PhaseRunner:
     """
 
     def __init__(
-        self, algorithm: Algorithm, phase: Phase, ranks: Ranks, compile: bool, debug: bool
+        self,
+        algorithm: Algorithm,
+        phase: Phase,
+        ring: Ring | None,
+        ranks: Ranks,
+        compile: bool,
+        debug: bool,
     ) -> None:
         self.phase, self.updates = phase, 0
         self._algorithm, self._ranks, self._debug = algorithm, ranks, debug
@@ -82,10 +88,19 @@ class PhaseRunner:
         name = f"{type(algorithm).__name__}.{getattr(phase.step, '__name__', phase.name)}"
         rules = [group.rule for group in self.groups]
         # The gradients of shares add up to that of the whole. Other directions need the whole.
-        self._splits = ranks.size > 1 and all(
-            type(rule).direction is UpdateRule.direction for rule in rules
+        splits = all(type(rule).direction is UpdateRule.direction for rule in rules)
+        sharing = ranks if splits else Ranks(alone=True)
+        self.feed: Any = (
+            ReplayFeed(phase, phase.source, sharing, ring)
+            if ring is not None and isinstance(phase.source, Replay)
+            else RolloutFeed(phase, phase.source, sharing)  # type: ignore[arg-type]
         )
-        reading = [phase.step, algorithm.initial_train_state, *(rule.direction for rule in rules)]
+        reading: list[Any] = [
+            phase.step,
+            algorithm.initial_train_state,
+            *(rule.direction for rule in rules),
+        ]
+        reading += [phase.preprocess] * isinstance(phase.source, Replay)
         writing = [phase.after_update, *(rule.apply for rule in rules)]
         self.find = Compiled(self._find, algorithm, name, reading, compile)
         self.apply = Compiled(self._apply, algorithm, f"The update after {name}", writing, compile)
@@ -93,24 +108,20 @@ class PhaseRunner:
     def run(self, experience: Experience, random: np.random.Generator) -> dict[str, float]:
         phase = self.phase
         records: list[dict[str, float]] = []
-        if phase.preprocess:
-            experience = phase.preprocess(experience)
-        if not self.updates:
-            _require_experience(experience)
+        batches = self.feed.batches(experience, random)
         with mode(self._algorithm, training=True), self._keeping_buffers_finite():
-            for whole in phase.source.batches(experience, random):
-                windows = whole.share(self._ranks.rank, self._ranks.size) if self._splits else whole
+            for batch in batches:
                 if not records or self.apply.ran_eagerly:
                     self.find.refresh()
                 noise = RandomState(device_of(self._algorithm)) if self._debug else None
-                directions, scalars = self.find(experience, windows)
+                directions, scalars, priorities = self.find(batch)
                 if self._ranks.size > 1:
-                    directions, scalars = self._pooled(directions, scalars, windows.valid.sum())
+                    directions, scalars = self._pooled(directions, scalars, batch.valid.sum())
                 record = dict(zip(scalars.names, scalars.values.tolist(), strict=True))
                 if problem := self._non_finite(record):
-                    raise FloatingPointError(
-                        f"{problem} {self._explain(experience, windows, noise)}"
-                    )
+                    raise FloatingPointError(f"{problem} {self._explain(batch, noise)}")
+                if self.feed.wants_priorities:
+                    self.feed.report(priorities)
                 if phase.stop and phase.stop(record):
                     return means([*records, record])
                 if not records or self.find.ran_eagerly:
@@ -124,6 +135,7 @@ class PhaseRunner:
         pairs = zip(self.groups, self.states, strict=True)
         return {
             "updates": self.updates,
+            "feed": self.feed.state_dict(),
             "trains": [group.names for group in self.groups],
             "rules": [group.rule.save(state) for group, state in pairs],
         }
@@ -132,6 +144,7 @@ class PhaseRunner:
         pairs = zip(self.groups, state["rules"], strict=True)
         self.states = [group.rule.restore(saved, group.weights.read()) for group, saved in pairs]
         self.updates = state["updates"]
+        self.feed.load_state_dict(state["feed"])
 
     def _pooled(self, directions: Nest, scalars: _Scalars, count: Tensor) -> tuple[Nest, _Scalars]:
         """The means over all ranks' valid steps."""
@@ -139,13 +152,11 @@ class PhaseRunner:
         values[scalars.names.index("gradient_norm")] = total_norm(parts)
         return nest.pack_sequence_as(directions, parts), scalars._replace(values=values)
 
-    def _find(self, experience: Experience, windows: Windows) -> tuple[Nest, _Scalars]:
-        batch = windows.cut(experience)
-        stored = map_params(lambda leaf: leaf[0], batch.state)
-        state = self._algorithm.initial_train_state(stored, windows.valid.shape[1])
+    def _find(self, given: Batch) -> tuple[Nest, _Scalars, Nest]:
+        (batch, state), rows = self._start(self.feed.prepare(given)), self.feed.trained_rows
 
         def evaluate() -> Outcome:
-            return losses.reduce(self.phase.step(batch, state), batch)
+            return losses.reduce(self.phase.step(batch, state), batch, rows)
 
         with torch.enable_grad():
             outcome, directions = evaluate(), []
@@ -159,7 +170,21 @@ class PhaseRunner:
                     own = {name: outcome.losses[name] for name in names}
                     scalars |= debugging.gradient_norms(own, group.weights.read())
         scalars["gradient_norm"] = total_norm([part for parts in directions for part in parts])
-        return directions, _Scalars(tuple(scalars), torch.stack(list(scalars.values())))
+        priorities: Nest = ()
+        if self.feed.wants_priorities:
+            priorities = losses.window_priorities(outcome.priority, batch.valid, rows)
+        return directions, _Scalars(tuple(scalars), torch.stack(list(scalars.values()))), priorities
+
+    def _start(self, batch: Experience) -> tuple[Experience, Nest]:
+        """The batch after its burn-in, and the state that it starts from."""
+        stored, burn_in = map_params(lambda leaf: leaf[0], batch.state), self.feed.burn_in
+        state = self._algorithm.initial_train_state(stored, batch.valid.shape[1])
+        if not burn_in:
+            return batch, state
+        with mode(self._algorithm, training=False):
+            state = self.phase.step(map_params(lambda leaf: leaf[:burn_in], batch), state).state
+        rest = map_params(lambda leaf: leaf[burn_in:], batch._replace(state=()))
+        return rest, state
 
     def _apply(self, directions: list[list[Tensor]], states: list[Nest]) -> tuple[()]:
         for group, direction, state in zip(self.groups, directions, states, strict=True):
@@ -189,21 +214,13 @@ class PhaseRunner:
                 )
         return None
 
-    def _explain(self, experience: Experience, windows: Windows, noise: RandomState | None) -> str:
+    def _explain(self, batch: Batch, noise: RandomState | None) -> str:
         """Where an update went wrong, found by running it again on the same noise."""
         if noise is None:
             return "debug=True finds where that starts."
         noise.restore()
         inputs = {
-            "experience": windows.cut(experience),
+            "experience": self.feed.prepare(batch),
             "weights": dict(self._algorithm.named_parameters()),
         }
-        return debugging.first_non_finite(inputs, lambda: self.find(experience, windows))
-
-
-def _require_experience(experience: Experience) -> None:
-    if not isinstance(experience, Experience):
-        raise TypeError(
-            f"Preprocessing must return the Experience, but returned {experience!r:.100}."
-        )
-    require_batch(experience, tuple(experience.valid.shape), "experience")
+        return debugging.first_non_finite(inputs, lambda: self.find(batch))

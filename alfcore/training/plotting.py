@@ -14,8 +14,8 @@ from alfcore.training.reporting import read_metrics
 from alfcore.training.saving.config import entries
 from alfcore.training.saving.directory import RunDirectory
 
-_SEEDS = ("options.seed", "environment.seed")
-_COMPARED = ("algorithm", "options", "environment")
+_SEEDS = ("options.seed", "environment.seed", "run.seed")
+_COMPARED = ("algorithm", "options.", "environment", "run.horizon", "machine.ranks")
 
 
 @checked
@@ -41,12 +41,17 @@ def plot(
     """
     figure = require("matplotlib.figure", "plot").Figure((7, 4.2), dpi=150, layout="constrained")
     groups: dict[tuple[tuple[str, str], ...], list[Any]] = {}
+    seen = set()
     histories = {run: read_metrics(RunDirectory(run).metrics) for run in runs}
     if metric is None:
         evaluated = (any("eval/return" in r for r in history) for history in histories.values())
         metric = "eval/return" if all(evaluated) else "episode/return"
     for run, history in histories.items():
-        groups.setdefault(_setup(run), []).append(_curve(run, history, x, metric, smooth))
+        setup, seeds = _setup(run)
+        if (setup, seeds) in seen:  # so it differs in something that no config shows
+            setup += (("run.dir", str(run)),)
+        seen.add((setup, seeds))
+        groups.setdefault(setup, []).append(_curve(run, history, x, metric, smooth))
     if not groups:
         raise ValueError("Name at least one run to plot.")
     axes, lines, labels = figure.add_subplot(), [], []
@@ -64,22 +69,26 @@ def plot(
     for text in (axes.set_xlabel(x), axes.set_ylabel(metric), *legend.get_texts()):
         text.set_parse_math(False)
     if out:
+        formats = [f".{name}" for name in figure.canvas.get_supported_filetypes()]
+        if Path(out).suffix.lower() not in formats:
+            raise ValueError(f"out must end in one of {', '.join(formats)}, but is {str(out)!r}.")
         Path(out).parent.mkdir(parents=True, exist_ok=True)
         figure.savefig(out)
     return figure
 
 
-def _setup(run: str | PathLike[str]) -> tuple[tuple[str, str], ...]:
-    """The entries of a run's config that make it another experiment."""
+def _setup(run: str | PathLike[str]) -> tuple[tuple[tuple[str, str], ...], str]:
+    """The entries of a run's config that make it another experiment, and its seeds."""
     path = RunDirectory(run).config
     if not path.exists():
         raise FileNotFoundError(f"There is no run in {str(run)!r}.")
     try:
-        config = json.loads(path.read_bytes())
-        compared = entries({section: config[section] for section in _COMPARED})
+        config = dict(entries(json.loads(path.read_bytes())))
+        seeds = f"{config['run.seed']} {list(map(config.get, _SEEDS))}"
     except (ValueError, KeyError, TypeError) as error:
         raise ValueError(f"{path} is no config of a run: {error!r}") from None
-    return tuple(entry for entry in compared if entry[0] not in _SEEDS)
+    paths = [path for path in config if path.startswith(_COMPARED) and path not in _SEEDS]
+    return tuple((path, config[path]) for path in paths), seeds
 
 
 def _curve(run: Any, history: list[dict[str, float]], x: str, metric: str, smooth: int) -> Any:

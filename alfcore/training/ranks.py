@@ -30,8 +30,8 @@ def connect(timeout: float) -> None:
 class Ranks:
     """The default process group of `torch.distributed`, if there is one."""
 
-    def __init__(self) -> None:
-        is_group = dist.is_available() and dist.is_initialized()
+    def __init__(self, *, alone: bool = False) -> None:
+        is_group = not alone and dist.is_available() and dist.is_initialized()
         self.rank, self.size = (dist.get_rank(), dist.get_world_size()) if is_group else (0, 1)
 
     def gather(self, value: Any) -> list[Any]:
@@ -55,10 +55,15 @@ class Ranks:
         """All ranks' `[T, B]` experience side by side."""
         if self.size == 1:
             return experience
-        leaves = flatten_params(experience)
-        each = [_unpack(data, leaves) for data in self._all_gather(_pack(leaves))]
-        joined = (torch.cat(same, 1) for same in zip(*each, strict=True))
-        return params_packer(experience)(joined)  # type: ignore[no-any-return]
+        joined = self.side_by_side(flatten_params(experience))
+        return params_packer(experience)(iter(joined))  # type: ignore[no-any-return]
+
+    def side_by_side(self, tensors: list[Tensor]) -> list[Tensor]:
+        """All ranks' tensors, joined along their second dimension."""
+        if self.size == 1:
+            return tensors
+        each = [_unpack(data, tensors) for data in self._all_gather(_pack(tensors))]
+        return [torch.cat(same, 1) for same in zip(*each, strict=True)]
 
     def mean(self, tensors: Sequence[Tensor], weight: Tensor) -> list[Tensor]:
         """The mean of each tensor over the ranks, in which this one has `weight`."""

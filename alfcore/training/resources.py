@@ -10,6 +10,7 @@ from alfcore.algorithms import Algorithm
 from alfcore.environments import AlfEnvironment, ParallelAlfEnvironment
 from alfcore.networks import Core
 from alfcore.networks.network import device_of
+from alfcore.updates import Rollout
 
 # Below this many parameters, a second thread costs more than it gains.
 _SMALL_NETWORK = 100_000
@@ -52,7 +53,10 @@ def using_threads(
 
 def unroll_length(algorithm: Algorithm, num_envs: int) -> int:
     """The steps of each environment in an iteration."""
-    lengths = {phase.source.length_for(num_envs) for phase in algorithm.phases()}
+    sources = [phase.source for phase in algorithm.phases()]
+    # Replay does as well with any length, so it gives way to a phase that trains on the rollout.
+    deciding = [source for source in sources if isinstance(source, Rollout)] or sources
+    lengths = {source.length_for(num_envs) for source in deciding}
     if len(lengths) != 1:
         raise ValueError(
             f"The phases must ask for one rollout length, but ask for {lengths or 'none'}."
@@ -67,7 +71,6 @@ def is_worth_compiling(algorithm: Algorithm, num_envs: int, steps: int) -> bool:
     saved = length * _SAVED_ACTING
     for phase in algorithm.phases():
         source = phase.source
-        batches = max(length * num_envs / (source.batch_size or float("inf")), 1)
-        each = _SAVED_UPDATING + _SAVED_RECURRING * cores * min(source.window or length, length)
-        saved += source.epochs * batches * each / phase.every
+        each = _SAVED_UPDATING + _SAVED_RECURRING * cores * (source.window or length)
+        saved += source.updates_per_iteration(length, num_envs) * each / phase.every
     return saved * steps / (length * num_envs) > _COMPILING * (2 if cores else 1)

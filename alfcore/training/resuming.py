@@ -43,6 +43,6 @@ def resume(
     with contextlib.ExitStack() as stack:
         agent = saved.agent(agent)
         env = env or stack.enter_context(saved.env())
-        if has_eval_env:
-            options["eval_env"] = stack.enter_context(saved.env("eval_env"))
+        if has_eval_env and (settings | options)["eval_every"]:
+            options["eval_env"] = stack.enter_context(saved.eval_env())
         return train(agent, env, **settings | options, run_dir=run_dir, resume=checkpoint)

@@ -65,7 +65,8 @@ class Run:
         """Collect once, and learn from that."""
         steps, start = self.steps, time.perf_counter() - self.compile_seconds
         set_progress(self.algorithm, min(steps / self.horizon, 1.0))
-        self._results.append(self.learner.learn(self.collector.collect(self._length)))
+        experience = self.collector.collect(self._length, randomly=steps < self.learner.warmup)
+        self._results.append(self.learner.learn(experience))
         self._episodes += self.collector.episodes
         self._work["steps"] += self.steps - steps
         self._work["seconds"] += time.perf_counter() - self.compile_seconds - start

@@ -10,7 +10,8 @@ from alfcore.updates.schedules import (
     Scheduled,
     set_progress,
 )
-from alfcore.updates.sources import Rollout
+from alfcore.updates.sources import Replay, Rollout
+from alfcore.updates.trust_region import TrustRegion
 
 __all__ = [
     "CosineSchedule",
@@ -19,9 +20,11 @@ __all__ = [
     "Objective",
     "Optimize",
     "Phase",
+    "Replay",
     "Rollout",
     "Schedule",
     "Scheduled",
+    "TrustRegion",
     "Update",
     "UpdateRule",
     "eager",

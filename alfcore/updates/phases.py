@@ -9,7 +9,7 @@ from alfcore.nest import Nest
 from alfcore.options import Count, check_option
 from alfcore.steps import AlgStep, Experience
 from alfcore.updates.rules import UpdateRule
-from alfcore.updates.sources import Rollout
+from alfcore.updates.sources import Replay, Rollout
 
 
 @dataclass(frozen=True)
@@ -31,10 +31,10 @@ class Phase:
     """
 
     step: Callable[[Experience, Nest], AlgStep]
-    source: Rollout
+    source: Rollout | Replay
     updates: Sequence[Update]
     preprocess: Callable[[Experience], Experience] | None = None
-    """Runs once on the collected experience, without gradient."""
+    """Runs without gradient: once on a rollout, or as a pure step on each replayed batch."""
     after_update: Callable[[], None] | None = None
     every: int = 1
     """The phase runs in one of this many iterations, starting with the first."""

@@ -36,6 +36,7 @@ class Outcome(NamedTuple):
 
     losses: dict[str, Tensor]
     metrics: dict[str, Tensor]
+    priority: Any = ()
 
 
 class Objective:
@@ -56,7 +57,7 @@ class Objective:
         self, parameters: Sequence[Tensor] | None = None
     ) -> tuple[Tensor, dict[str, Tensor]]:
         """The loss and the metrics, at `parameters` or the current ones. All are differentiable."""
-        losses, metrics = self._current if parameters is None else self._evaluate(parameters)
+        losses, metrics, _ = self._current if parameters is None else self._evaluate(parameters)
         first, *others = (losses[name] for name in self._loss_names)
         return sum(others, first), metrics
 

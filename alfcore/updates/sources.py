@@ -1,19 +1,21 @@
 """Where a phase gets its batches."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from alfcore.options import Count, resolve_options
+from alfcore.data import Hindsight
+from alfcore.options import Count, NonNegative, Positive, Whole, resolve_options
 from alfcore.specs.distribution_spec import map_params
 from alfcore.steps import Experience, valid_mask
 
 _USUAL_LENGTH = 128
 _USUAL_STEPS = 1024
+_STEPS_BETWEEN_REPLAYS = 64
 
 
 class Windows(NamedTuple):
@@ -63,6 +65,9 @@ class Rollout:
     def length_for(self, num_envs: int) -> int:
         return self.length or max(_USUAL_LENGTH, _USUAL_STEPS // num_envs)
 
+    def updates_per_iteration(self, length: int, num_envs: int) -> float:
+        return self.epochs * max(length * num_envs / (self.batch_size or float("inf")), 1)
+
     def batches(self, experience: Experience, random: np.random.Generator) -> Iterator[Windows]:
         """Each epoch, every valid transition once, in batches of one shape and even size."""
         length, width = len(experience.valid) - 1, experience.valid.shape[1]
@@ -92,3 +97,42 @@ class Rollout:
         valid = valid_mask(experience.time_step.step_type.flatten()[places], skip=wanted - starts)
         valid &= experience.valid.flatten()[places]
         return Windows(places[: window + self.bootstrap], valid[: window + self.bootstrap])
+
+
+@dataclass(frozen=True, eq=False)
+class Replay:
+    """Windows drawn from all recent experience. An algorithm's phases share one ring.
+
+    A batch has `window + lookahead` rows. The first `window` are trained on, and a loss may leave
+    the others out. `data.Ring` and `data.Sampler` say more about the options.
+    """
+
+    batch_size: Count = 256
+    """Transitions in a batch. LAST steps inside a window count too."""
+    updates_per_step: Positive = 1.0
+    warmup: Whole = 1000
+    """Steps with random legal actions, before the first update."""
+    length: Count | None = None
+    """Steps of each environment in an iteration. By default 64 over all."""
+    window: Count = 1
+    lookahead: Count = 1
+    burn_in: Whole = 0
+    """Rows before the window. The learner runs the step on them, only for its state."""
+    whole_episodes: bool = False
+    priorities: Literal["proportional", "rank"] | None = None
+    """Draw by the `priority` of the step's `LossInfo`."""
+    priority_alpha: NonNegative = 0.6
+    priority_beta: NonNegative | Tensor = 1.0
+    hindsight: Hindsight | None = None
+    capacity: Count | None = None
+    state_stride: Count | None = 1
+    frame_stacks: Mapping[str, Any] | None = None
+
+    def __post_init__(self) -> None:
+        vars(self).update(resolve_options(Replay, vars(self)))
+
+    def length_for(self, num_envs: int) -> int:
+        return self.length or max(_STEPS_BETWEEN_REPLAYS // num_envs, 1)
+
+    def updates_per_iteration(self, length: int, num_envs: int) -> float:
+        return self.updates_per_step * length * num_envs

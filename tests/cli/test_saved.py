@@ -6,6 +6,7 @@ import alfcore
 from alfcore.cli import main
 from alfcore.updates import LinearSchedule
 from tests.processes import SMALL
+from tests.toys import trained
 
 TOML = """steps = 1e2
 learning-rate = "linear:1e-2:0"
@@ -49,6 +50,21 @@ def test_the_commands_follow_a_run_through(tmp_path, monkeypatch, capsys):
     assert "alfcore resume runs/a" in capsys.readouterr().err
     assert run("eval runs/c") == 1
     assert "There is no run in 'runs/c'" in capsys.readouterr().err
+
+
+def test_eval_uses_the_runs_evaluation_environment_and_names_mistakes(tmp_path, capsys):
+    short = alfcore.make_env("CartPole-v1", max_episode_steps=5)
+    trained(run_dir=tmp_path, eval_every=50, eval_env=short)
+    assert run(f"eval {tmp_path} --json") == 0
+    assert json.loads(capsys.readouterr().out)["mean_return"] == 5
+    assert run(f"resume {tmp_path} --steps 99 --eval-every none") == 0
+    for command, message in [
+        ("eval {} --env-kwargs bad=1", "takes no argument 'bad'"),
+        ("play {} --video out", "video must end in"),
+        ("plot {} --out a.xyz", "out must end in"),
+    ]:
+        assert run(command.format(tmp_path)) == 1
+        assert message in capsys.readouterr().err
 
 
 def test_a_refused_import_prints_the_command_that_allows_it(tmp_path, capsys):

@@ -79,6 +79,15 @@ def test_its_noise_is_its_own():
     assert len(steps[0].observation.unique()) == 12
 
 
+def test_its_buffers_are_part_of_its_state():
+    env, other = (alfcore.make_env(Walk) for _ in range(2))
+    for one, goal in [(env, 3.0), (other, 0.0)]:
+        one.rules.register_buffer("goal", torch.tensor(goal))
+        one.reset()
+    other.load_state_dict(env.state_dict())
+    assert other.rules.goal == 3
+
+
 class Exploding(Walk):
     def step(self, state, action):
         return Transition(state / torch.tensor([1, 0]), action, state > 9)

@@ -56,6 +56,11 @@ class Scaling(gymnasium.RewardWrapper):
         return reward * self.factor
 
 
+class Slipping(gymnasium.ActionWrapper):
+    def action(self, action):
+        return self.action_space.sample()
+
+
 STACK = partial(wrappers.FrameStackObservation, stack_size=3)
 STATEFUL = [wrappers.NormalizeObservation, wrappers.NormalizeReward, STACK, Scaling]
 
@@ -65,6 +70,7 @@ STATEFUL = [wrappers.NormalizeObservation, wrappers.NormalizeReward, STACK, Scal
     [
         ("CartPole-v1", {"wrappers": STATEFUL}),
         ("FrozenLake-v1", {"env_kwargs": {"map_name": None}}),
+        ("Pendulum-v1", {"wrappers": [Slipping]}),
         (Drift, {}),
         (Drift, {"workers": 2}),
         (partial(Counter, 5), {"replay_on_resume": True, "workers": 1}),

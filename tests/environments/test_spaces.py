@@ -7,17 +7,17 @@ from hypothesis import given
 from alfcore import make_env, nest
 from alfcore.environments import gym_space_from_tensor_spec, tensor_spec_from_gym_space
 from alfcore.specs import BoundedTensorSpec, sample_from_spec, validate
-from tests.strategies import gym_spaces
+from alfcore.testing.strategies import gym_spaces
 from tests.toys import Echo
 
 
-@given(gym_spaces)
+@given(gym_spaces())
 def test_a_spec_survives_the_trip_through_its_space(space):
     spec = tensor_spec_from_gym_space(space)
     assert tensor_spec_from_gym_space(gym_space_from_tensor_spec(spec)) == spec
 
 
-@given(gym_spaces, gym_spaces)
+@given(gym_spaces(), gym_spaces())
 def test_any_spaces_pass_through_the_adapter_unharmed(observation_space, action_space):
     raw = Echo(observation_space, action_space, length=2)
     env = make_env(raw, seed=0)

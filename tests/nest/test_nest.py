@@ -8,7 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from alfcore import nest
-from tests.strategies import Pair, nests, shapes
+from alfcore.testing.strategies import Pair, nests, shapes
 from tests.toys import assert_close
 
 numbers = nests(st.integers())

@@ -10,10 +10,10 @@ from hypothesis import given
 from alfcore import nest, specs
 from alfcore.distributions import SquashedNormal
 from alfcore.specs import ActionMasks, BoundedTensorSpec, TensorSpec
-from tests import strategies
+from alfcore.testing import strategies
 from tests.toys import assert_close
 
-spec_nests = strategies.nests(strategies.specs())
+spec_nests = strategies.nests(strategies.tensor_specs())
 
 
 @given(spec_nests, strategies.shapes)

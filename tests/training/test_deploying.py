@@ -1,5 +1,6 @@
 import json
 import math
+import shutil
 import sys
 from functools import partial
 
@@ -62,6 +63,7 @@ def test_a_users_algorithm_loads_only_when_that_is_allowed(tmp_path):
         ("environment.env", "planted:Thing"),
         ("environment.env", "planted:Unknown-v0"),
         ("environment.wrappers", ["planted:Thing"]),
+        ("environment.wrappers", ["gymnasium.wrappers:RecordVideo"]),
         ("environment.env", {"$partial": [{"$import": "gymnasium:make"}, ["planted:A-v0"], {}]}),
         ("environment.env", {"$partial": [{"$import": "alfcore:make_env"}, ["planted:A"], {}]}),
     ],
@@ -168,6 +170,8 @@ def test_runs_that_differ_in_seed_alone_are_one_curve_in_a_band(tmp_path):
     ]
     assert axes.lines[0].get_ydata() == pytest.approx([16 + 5 / 3, 32 + 5 / 3])
     assert set(axes.collections[0].get_paths()[0].vertices[:, 1]) == {16, 20, 32, 36}
+    twice = shutil.copytree(runs[0], tmp_path / "again")  # the same seeds are no second seed
+    assert len(plot([runs[0], twice], metric="steps").axes[0].lines) == 2
     assert imageio.imread(tmp_path / "curves.png").ndim == 3
     assert plot(runs[3:], metric="steps", smooth=2).axes[0].lines[0].get_ydata().tolist() == [
         16,

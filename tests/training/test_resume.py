@@ -7,6 +7,7 @@ import time
 import warnings
 from functools import partial
 
+import gymnasium
 import pytest
 import torch
 
@@ -108,6 +109,37 @@ def test_auto_starts_continues_and_returns_with_what_callbacks_have_done(tmp_pat
     assert written == {path: path.read_bytes() for path in tmp_path.rglob("*.*")}
 
 
+def test_a_run_that_a_callback_has_stopped_stays_stopped_in_the_same_script(tmp_path, monkeypatch):
+    def wander(run):
+        monkeypatch.chdir("/")
+
+    for _ in range(2):
+        monkeypatch.chdir(tmp_path)
+        options = {"run_dir": "run", "resume": "auto", "callbacks": [stop_at(32), wander]}
+        assert trained("Pendulum-v1", log_every=1, **options).steps == 32
+
+
+def test_a_changed_option_wins_and_callbacks_find_their_state(tmp_path):
+    run = partial(trained, steps=200, log_every=1, run_dir=tmp_path, resume="auto")
+    run(callbacks=[Halving(), stop_at(130)])
+    with pytest.warns(ResumeWarning, match="options.learning_rate"):
+        done = run(make=partial(small_ppo, learning_rate=0.5), callbacks=[id, halving := Halving()])
+    assert (done.metrics["learning_rate"], halving.calls) == (0.5, len(done.history))
+
+
+def test_going_back_twice_loses_nothing_and_leaves_no_best_from_the_future(tmp_path):
+    whole = trained(
+        "Pendulum-v1", run_dir=tmp_path, log_every=1, checkpoint_every=32, best_by="steps"
+    )
+    for _ in range(2):
+        quietly_resumed(tmp_path, 48, checkpoint="previous")
+        assert alfcore.load_run(tmp_path, checkpoint="best").steps == 48
+    for name in ("latest", "best"):
+        kept = weights(tmp_path / "abandoned-1" / f"{name}.safetensors")
+        assert_close(kept, dict(whole.algorithm.state_dict()))
+    assert len(records(tmp_path / "abandoned-1")) == 4
+
+
 def test_a_longer_run_keeps_its_horizon_and_says_so(tmp_path):
     make = partial(small_ppo, learning_rate=LinearSchedule(0.01, 0.002))
     trained("Pendulum-v1", make, 64, run_dir=tmp_path, log_every=1)
@@ -147,10 +179,17 @@ def test_an_environment_that_cannot_be_saved_starts_new_episodes_and_says_so(tmp
     assert (run.steps, env.current_time_step().observation.tolist()) == (208, [[48], [48]])
 
 
-def test_a_changed_environment_is_not_overwritten_with_the_old_state(tmp_path):
-    half_trained(tmp_path, "Pendulum-v1")
-    env = alfcore.make_env("Pendulum-v1", 2, env_kwargs={"g": 1.0})
-    with pytest.warns(ResumeWarning, match="environment.env_kwargs.g has changed"):
+@pytest.mark.parametrize(
+    ("changed", "message"),
+    [
+        (lambda g: ("Pendulum-v1", {"env_kwargs": {"g": g}}), "env_kwargs.g has changed"),
+        (lambda g: (lambda: gymnasium.make("Pendulum-v1", g=g), {}), "arguments were {'g': 9}"),
+    ],
+)
+def test_a_changed_environment_is_not_overwritten_with_the_old_state(changed, message, tmp_path):
+    half_trained(tmp_path, changed(9)[0], env_options=changed(9)[1])
+    env = alfcore.make_env(changed(1)[0], 2, **changed(1)[1])
+    with pytest.warns(ResumeWarning, match=message):
         alfcore.resume(tmp_path, env=env)
     assert env._driver.envs[0].unwrapped.g == 1
 
@@ -200,7 +239,7 @@ def test_a_damaged_checkpoint_is_named_and_the_previous_one_resumes(damage, mess
     )
     assert_same_weights(resumed, whole)
     assert [r["steps"] for r in records(tmp_path)] == [r["steps"] for r in whole.history]
-    assert latest.with_stem("abandoned").read_bytes() == damaged
+    assert (tmp_path / "abandoned-1" / latest.name).read_bytes() == damaged
 
 
 @pytest.mark.parametrize("name", ["checkpoints/latest.safetensors.partial", "metrics.jsonl"])

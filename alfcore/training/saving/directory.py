@@ -1,5 +1,6 @@
 """The files of a run directory, and the lock on it."""
 
+import itertools
 import json
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
@@ -10,6 +11,7 @@ from typing import Any, Literal, TypeAlias
 import filelock
 
 from alfcore.storage import UnreadableFileError, files
+from alfcore.storage.shelf import Shelf
 from alfcore.training import reporting
 from alfcore.training.saving.config import Config
 
@@ -21,8 +23,9 @@ _LOCK_SECONDS = 1.0
 
 class RunDirectory:
     def __init__(self, path: str | PathLike[str]) -> None:
-        self.path = Path(path).expanduser()
+        self.name, self.path = str(path), Path(path).expanduser().absolute()
         self.config, self.metrics = self.path / "config.json", self.path / "metrics.jsonl"
+        self.shelf = Shelf(self.path / "checkpoints" / "replay")
 
     def checkpoint(self, name: str) -> Path:
         return self.path / "checkpoints" / f"{name}.safetensors"
@@ -34,7 +37,7 @@ class RunDirectory:
     def require_vacant(self) -> None:
         if any(path.exists() for path in (self.config, self.metrics, self.checkpoint("best"))):
             raise FileExistsError(
-                f"run_dir {str(self.path)!r} holds a run already, or files of the same names, but "
+                f"run_dir {self.name!r} holds a run already, or files of the same names, but "
                 "no checkpoint to resume from. Choose another, or delete it."
             )
 
@@ -42,12 +45,12 @@ class RunDirectory:
     def locked(self) -> Iterator[None]:
         """Create the directory, and keep every other run out of it during the block."""
         if self.path.exists() and not self.path.is_dir():
-            raise FileExistsError(f"run_dir {str(self.path)!r} is a file. Choose a directory.")
+            raise FileExistsError(f"run_dir {self.name!r} is a file. Choose a directory.")
         self.checkpoint("latest").parent.mkdir(parents=True, exist_ok=True)
         try:
             lock = filelock.FileLock(self.path / ".lock").acquire(_LOCK_SECONDS)
         except filelock.Timeout:
-            raise FileExistsError(f"Another run is using run_dir {str(self.path)!r}.") from None
+            raise FileExistsError(f"Another run is using run_dir {self.name!r}.") from None
         with lock:
             yield
 
@@ -57,7 +60,7 @@ class RunDirectory:
             path = previous
         if not path.exists():
             what = f"{which} checkpoint" if self.has_checkpoint else "run"
-            raise FileNotFoundError(f"There is no {what} in {str(self.path)!r}.")
+            raise FileNotFoundError(f"There is no {what} in {self.name!r}.")
         try:
             return files.load(path)
         except UnreadableFileError as error:
@@ -79,16 +82,26 @@ class RunDirectory:
         with files.explaining_failure(self.metrics), self.metrics.open("a", encoding="utf-8") as f:
             f.write(reporting.json_line(record))
 
-    def rewind(self, which: Which, history: list[dict[str, float]]) -> None:
-        """Make `which` the latest checkpoint, and `history` all the metrics."""
-        latest = self.checkpoint("latest")
+    def rewind(self, which: Which, history: list[dict[str, float]], keeps_best: bool) -> None:
+        """Make `which` the latest checkpoint, and `history` all the metrics. Nothing is lost."""
         if which != "latest":
-            if latest.exists():
-                latest.replace(self.checkpoint("abandoned"))
-            files.write(latest, self.checkpoint(which).read_bytes())
+            chosen, aside = self.checkpoint(which).read_bytes(), self._new_folder("abandoned")
+            files.write(
+                aside / self.metrics.name,
+                self.metrics.read_bytes() if self.metrics.exists() else b"",
+            )
+            for name in {"latest", "previous", "best"} - {which}:
+                if self.checkpoint(name).exists() and not (name == "best" and keeps_best):
+                    self.checkpoint(name).replace(aside / self.checkpoint(name).name)
+            files.write(self.checkpoint("latest"), chosen)
         files.write(self.metrics, "".join(map(reporting.json_line, history)).encode())
 
     def clear(self) -> None:
         """Remove the files of a run that has not got past its start."""
         for path in (self.config, self.metrics, self.checkpoint("latest")):
             path.unlink(missing_ok=True)
+
+    def _new_folder(self, stem: str) -> Path:
+        folders = (self.path / f"{stem}-{number}" for number in itertools.count(1))
+        (folder := next(folder for folder in folders if not folder.exists())).mkdir()
+        return folder

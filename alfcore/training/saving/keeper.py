@@ -43,6 +43,8 @@ class Keeper:
         self._best_by = options.best_by or f"{'eval' if options.eval_every else 'episode'}/return"
         self._best, self._deadline = -math.inf, math.inf
         self._saved: SavedRun | None = None
+        self._replay: dict[str, Any] | None = None
+        """What the latest checkpoint says of the replay."""
         self._writers: list[reporting.Reporter] = [] if ranks.rank else [self._directory.append]
 
     def __enter__(self) -> Self:
@@ -79,14 +81,19 @@ class Keeper:
             self._stack.callback(self._clear_if_unused)
             self.save()
         if not run.rank:
-            self._directory.rewind(self._which, run.history)
+            self._directory.rewind(self._which, run.history, keeps_best=self._best > -math.inf)
             self._directory.write_config(self._config)
         return self._report
 
     def save(self) -> None:
         checkpoint = self._checkpoint()
         if not self._ranks.rank:
-            self._directory.save("latest", checkpoint)
+            shelf, before = self._directory.shelf, self._replay
+            self._replay = (
+                self._run.learner.save_replay(shelf) if self._options.save_replay else None
+            )
+            self._directory.save("latest", checkpoint | {"replay": self._replay})
+            shelf.keep_only({name for r in (before, self._replay) if r for name in r["files"]})
         self._deadline = time.monotonic() + self._options.checkpoint_seconds
         seen = {name for record in self._run.history for name in record}
         if self._run.is_done and self._options.best_by and self._best_by not in seen:
@@ -96,11 +103,11 @@ class Keeper:
         directory, options = self._directory, self._options
         if directory.has_checkpoint and not options.resume:
             raise FileExistsError(
-                f"run_dir {str(directory.path)!r} holds a run already. Choose another, or continue "
-                f'it with resume="auto" or: alfcore resume {directory.path}'
+                f"run_dir {directory.name!r} holds a run already. Choose another, or continue "
+                f'it with resume="auto" or: alfcore resume {directory.name}'
             )
         if directory.has_checkpoint or options.resume not in (None, "auto"):
-            self._saved = SavedRun(directory.load(self._which), repr(str(directory.path)))
+            self._saved = SavedRun(directory.load(self._which), repr(directory.name))
             saved = self._saved.config["run"]
             options.horizon = options.horizon or saved["horizon"]
             options.compile = saved["compile"] if options.compile == "auto" else options.compile
@@ -108,7 +115,7 @@ class Keeper:
             directory.require_vacant()
         if len(set(self._ranks.gather(self._saved and self._saved.steps))) > 1:
             raise ValueError(
-                f"The ranks see different runs in {directory.path}. They must share it."
+                f"The ranks see different runs in {directory.name}. They must share it."
             )
 
     def _take_up(self, saved: SavedRun) -> None:
@@ -117,10 +124,17 @@ class Keeper:
         changed = differences(saved.config, self._config)
         changed = {path: pair for path, pair in changed.items() if not path.startswith(_HARMLESS)}
         notes = [f"{path} was {was}, and is {now}" for path, (was, now) in changed.items()]
-        if saved.steps < run.total_steps:
+        # What a callback has ended stays ended, until the call asks for something else.
+        run.is_stopped = (
+            saved.contents["is_stopped"] and not {"run.steps", "run.callbacks"} & changed.keys()
+        )
+        if saved.steps < run.total_steps and not run.is_stopped:
             notes += self._continue_episodes(state["ranks"], list(changed))
         run.load_state_dict(state)
-        notes += self._restore_callbacks_work(saved.contents)
+        self._replay = saved.contents.get("replay")
+        if run.learner.ring is not None and run.steps and not run.is_done:
+            notes += self._restore_replay()
+        notes += self._restore_callbacks_work(saved.contents, list(changed))
         records = reporting.read_metrics(self._directory.metrics)
         run.history = [record for record in records if record["steps"] <= run.steps]
         if not run.is_done and run.total_steps > run.horizon:
@@ -131,10 +145,12 @@ class Keeper:
                 f"stretch them, give horizon={run.total_steps} or --horizon {run.total_steps}"
             ] * bool(ends)
         with contextlib.suppress(FileNotFoundError, UnreadableFileError):
-            self._best = self._score(self._directory.load("best")["record"])
+            best = self._directory.load("best")["record"]
+            if self._which == "latest" or best["steps"] <= run.steps:  # or it is abandoned too
+                self._best = self._score(best)
         if notes:
             lines = "".join(f"\n- {note}" for note in notes)
-            self._warn(f"Resuming {self._directory.path} at step {run.steps:,}:{lines}")
+            self._warn(f"Resuming {self._directory.name} at step {run.steps:,}:{lines}")
 
     def _continue_episodes(self, states: list[Any], changed: list[str]) -> list[str]:
         run, obstacle = self._run, None
@@ -153,28 +169,49 @@ class Keeper:
         obstacles = dict.fromkeys(filter(None, self._ranks.gather(obstacle)))
         return [f"new episodes start, so it is not exactly the same run: {o}" for o in obstacles]
 
-    def _restore_callbacks_work(self, contents: dict[str, Any]) -> list[str]:
+    def _restore_replay(self) -> list[str]:
+        run, replay = self._run, self._replay if self._options.save_replay else None
+        try:
+            if run.learner.load_replay(replay, self._directory.shelf, run.collector.example()):
+                return []
+        except (UnreadableFileError, FileNotFoundError) as error:
+            error.add_note(
+                "To go on without the replay, give save_replay=False or --no-save-replay."
+            )
+            raise
+        why = "its rows have changed" if replay else "it was left out"
+        return [f"the replay starts empty, as {why}; updates wait for it to fill"]
+
+    def _restore_callbacks_work(self, contents: dict[str, Any], changed: list[str]) -> list[str]:
         """Their own state, and the scheduled options that they have assigned."""
-        for name, callback in self._stateful_callbacks().items():
-            if name in contents["callbacks"]:
-                callback.load_state_dict(contents["callbacks"][name])
-        notes, dials = [], dials_of(self._run.algorithm)
+        notes, callbacks, dials = [], self._stateful_callbacks(), dials_of(self._run.algorithm)
+        for name, state in contents["callbacks"].items():
+            if name in callbacks:
+                callbacks[name].load_state_dict(state)
+            else:
+                notes.append(f"no callback takes up the saved state of {name}")
         for name, setting in contents["assigned"].items():
             try:
-                dials[name].setting, dials[name].is_reassigned = rebuild(setting, False), True
+                if f"options.{name}" not in changed:
+                    dials[name].setting, dials[name].is_reassigned = rebuild(setting, False), True
             except NeedsCodeError:
                 notes.append(f"{name} was assigned a function, which is not restored")
         return notes
 
     def _stateful_callbacks(self) -> dict[str, Any]:
-        numbered = enumerate(self._options.callbacks)
-        return {f"{i}:{type(c).__name__}": c for i, c in numbered if hasattr(c, "state_dict")}
+        """By class, and by number among those of their class."""
+        stateful = [
+            callback for callback in self._options.callbacks if hasattr(callback, "state_dict")
+        ]
+        kinds = [type(callback).__name__ for callback in stateful]
+        return {f"{kind} {kinds[: i + 1].count(kind)}": stateful[i] for i, kind in enumerate(kinds)}
 
     def _checkpoint(self) -> dict[str, Any]:
         run, dials = self._run, dials_of(self._run.algorithm)
         return {
             "config": self._config,
             "state": run.state_dict(),
+            "is_stopped": run.is_stopped,
             "record": run.metrics if run.history else {},
             "assigned": {n: describe(d.setting) for n, d in dials.items() if d.is_reassigned},
             "callbacks": {n: c.state_dict() for n, c in self._stateful_callbacks().items()},

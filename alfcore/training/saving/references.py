@@ -5,6 +5,7 @@ import functools
 import os
 import sys
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 import gymnasium
@@ -12,6 +13,7 @@ import numpy as np
 import torch
 from torch import nn
 
+from alfcore.data import Hindsight
 from alfcore.environments import AlfEnvironment
 from alfcore.environments.factory import import_object
 from alfcore.options import P, R
@@ -21,7 +23,7 @@ from alfcore.updates.schedules import Ramp
 # A file may name these kinds of class from these packages. Anything else, even a function of
 # theirs, could be made to import or run something more.
 _TRUSTED_PACKAGES = ("alfcore.", "gymnasium.", "torch.nn.modules.", "torch.optim.")
-_TRUSTED_KINDS = (nn.Module, torch.optim.Optimizer, gymnasium.Env, AlfEnvironment, Ramp)
+_TRUSTED_KINDS = (nn.Module, torch.optim.Optimizer, gymnasium.Env, AlfEnvironment, Ramp, Hindsight)
 
 
 class NeedsCodeError(ValueError):
@@ -74,6 +76,8 @@ def rebuild(document: Any, allow_import: bool) -> Any:
                 return kind(**fields)
             case "$array", [str(data), str(dtype), list(shape)]:
                 return array_from(bytes.fromhex(data), dtype, shape)
+            case "$path", str(text):
+                return Path(text)
             case "$object", str(label):
                 raise NeedsCodeError(f"it was built with {label}, which no file can hold", False)
         raise ValueError(f"The saved config holds {tag}: {content!r:.100}, which has no meaning.")
@@ -89,13 +93,16 @@ def import_trusted(name: str, allow_import: bool) -> Any:
     if f"{module}.".startswith(_TRUSTED_PACKAGES) and "._" not in module and "." not in attribute:
         found = import_object(name)
         is_kind = isinstance(found, type) and issubclass(found, _TRUSTED_KINDS)
-        if is_kind and found.__module__.startswith(_TRUSTED_PACKAGES):
+        is_ours = is_kind and found.__module__.startswith(_TRUSTED_PACKAGES)
+        if is_ours and not issubclass(found, gymnasium.wrappers.RecordVideo):  # which writes files
             return found
     raise NeedsCodeError(f"it names {name!r}, and importing that runs its code", True)
 
 
 def _describe(value: Any, _: str) -> Any:
-    if isinstance(value, os.PathLike | torch.device):
+    if isinstance(value, os.PathLike):
+        return {"$path": os.fspath(value)}
+    if isinstance(value, torch.device):
         return str(value)
     if isinstance(value, functools.partial):
         return {"$partial": describe([value.func, list(value.args), value.keywords])}

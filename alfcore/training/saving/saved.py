@@ -1,11 +1,13 @@
 """Reading a run back: its config, its agent and its environment."""
 
+import importlib
 import json
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from os import PathLike
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any
 
 import gymnasium
 
@@ -19,6 +21,7 @@ from alfcore.training.checks import require_same_specs
 from alfcore.training.saving.config import Config
 from alfcore.training.saving.directory import RunDirectory, Which
 from alfcore.training.saving.references import NeedsCodeError, import_trusted, rebuild
+from alfcore.updates import Scheduled
 
 
 class SavedRun:
@@ -39,14 +42,14 @@ class SavedRun:
         )
         return spec_from_json(observation), spec_from_json(action)
 
-    def agent(self, agent: Algorithm | None = None) -> Algorithm:
-        """The algorithm with the saved weights: built anew, or else the one that is passed."""
+    def agent(self, agent: Algorithm | None = None, *, to_act: bool = False) -> Algorithm:
+        """The algorithm with the saved weights: built anew, or else the one that is passed.
+
+        With `to_act`, options that only training needs get their defaults if they need code.
+        """
         if agent is None:
             with self._explaining("agent"):
-                saved = [self.config["algorithm"], self.config["options"]]
-                kind, options = rebuild(saved, self._allow_import)
-            if not (isinstance(kind, type) and issubclass(kind, Algorithm)):
-                raise UnreadableFileError(f"{self._source} names {kind!r}, which is no Algorithm.")
+                kind, options = self._algorithm(to_act)
             agent = kind(*self.specs(), **options)
         require_same_specs(
             check_option("agent", agent, Algorithm), *self.specs(), "The saved run's"
@@ -62,27 +65,51 @@ class SavedRun:
         agent.load_state_dict(weights)
         return agent
 
-    def env(self, which: Literal["env", "eval_env"] = "env", /, **changes: Any) -> AlfEnvironment:
+    def env(self, **changes: Any) -> AlfEnvironment:
         """Build the run's environment, with options of `make_env` changed.
 
         `env_kwargs` add to the saved ones.
         """
+        return self._env("env", changes)
+
+    def eval_env(self, **changes: Any) -> AlfEnvironment:
+        """The same for the environment that the run evaluates in."""
+        return self._env("eval_env" if self.config["run"]["eval_env"] else "env", changes)
+
+    def _env(self, which: str, changes: dict[str, Any]) -> AlfEnvironment:
         document = self.config["environment"] if which == "env" else self.config["run"][which]
-        with self._explaining(which):
+        with self._explaining("env" if changes else which):
             recipe = rebuild(document, self._allow_import)
             recipe["env"] = self._vetted(recipe["env"])
             recipe["wrappers"] = tuple(map(self._vetted, recipe["wrappers"]))
         env_kwargs = recipe["env_kwargs"] | dict(changes.get("env_kwargs") or {})
         return make_env(**recipe | changes | {"env_kwargs": env_kwargs})
 
+    def _algorithm(self, to_act: bool) -> tuple[type[Algorithm], dict[str, Any]]:
+        kind, options = rebuild(self.config["algorithm"], self._allow_import), {}
+        if not (isinstance(kind, type) and issubclass(kind, Algorithm)):
+            raise UnreadableFileError(f"{self._source} names {kind!r}, which is no Algorithm.")
+        for name, document in self.config["options"].items():
+            try:
+                options[name] = rebuild(document, self._allow_import)
+            except NeedsCodeError:
+                is_scheduled = isinstance(getattr(kind, name, None), Scheduled)
+                if not (to_act and (is_scheduled or name in kind.only_for_training)):
+                    raise
+        return kind, options
+
     def _vetted(self, source: Any) -> Any:
         """`make_env` and Gymnasium both import what stands before a colon."""
-        if not isinstance(source, str) or ":" not in source or self._allow_import:
+        if not isinstance(source, str) or ":" not in source:
             return source
-        name = source.partition(":")[2]
+        module, _, name = source.partition(":")
+        if self._allow_import:
+            importlib.import_module(module)
         if ":" not in name and name in gymnasium.registry:
             return name
-        return import_trusted(source, False)
+        if self._allow_import and re.search(r"-v\d+$", name):
+            raise NeedsCodeError(f"importing {module} does not register {name}", False)
+        return source if self._allow_import else import_trusted(source, False)
 
     @contextmanager
     def _explaining(self, argument: str) -> Iterator[None]:

@@ -7,6 +7,7 @@ import functools
 import operator
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from contextvars import ContextVar
 from typing import Any
 
 import torch
@@ -29,9 +30,26 @@ _INDUCTOR_OPTIONS = {
 _SMALL_PRODUCT = 2**15
 
 
-@functools.cache
+_is_interpreting = ContextVar("is_interpreting", default=False)
+
+
+@contextmanager
+def interpreting() -> Iterator[None]:
+    """Inside the block, graphs are run as they were traced, which needs no compiler."""
+    token = _is_interpreting.set(True)
+    try:
+        yield
+    finally:
+        _is_interpreting.reset(token)
+
+
 def toolchain_problem() -> str | None:
     """Why nothing can be compiled on this machine, if that is so."""
+    return None if _is_interpreting.get() else _compiler_problem()
+
+
+@functools.cache
+def _compiler_problem() -> str | None:
     try:
         from torch._inductor.cpp_builder import get_cpp_compiler
 
@@ -84,8 +102,10 @@ class Graph:
         examples: list[Any] = [_blank_like(self._inputs[position]) for position in used]
         if all(node.op != "call_function" for node in self._module.graph.nodes):
             return lambda inputs: [inputs[position] for position in outputs]
-        with torch.no_grad(), _tracing_flags():
-            compiled = torch._inductor.compile(self._module, examples, dict(_INDUCTOR_OPTIONS))
+        compiled: Any = self._module
+        if not _is_interpreting.get():
+            with torch.no_grad(), _tracing_flags():
+                compiled = torch._inductor.compile(compiled, examples, dict(_INDUCTOR_OPTIONS))
 
         kernel = _without_wrappers(compiled)
         written = [(position, used.index(position)) for position in self.written]

@@ -1,0 +1,90 @@
+"""What the model-free algorithms share: their networks' options, and how they read a step."""
+
+import abc
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from alfcore import nest
+from alfcore.algorithms.algorithm import Algorithm, UnsupportedSpecError
+from alfcore.nest import Nest
+from alfcore.networks import ObservationNormalizer, Percept
+from alfcore.networks.encoding import Encoders
+from alfcore.networks.layers import Activation
+from alfcore.networks.recurrent import Memory
+from alfcore.options import Count, Fraction
+from alfcore.steps import Experience, TimeStep
+
+
+class ModelFree(Algorithm):
+    gamma: Fraction = 0.99
+    """The discount factor."""
+    hidden_sizes: Sequence[Count] = (64, 64)
+    """The layers of each network."""
+    activation: Activation = "tanh"
+    """What follows each layer."""
+    memory: Memory = None
+    """A recurrent core in each network. From Python, also the class of your own core."""
+    memory_size: Count = 64
+    """The width of the core."""
+    encoders: Encoders = None
+    """Encoders by observation path. A module is shared; a function builds one for each network."""
+    critic_only: Sequence[str] = ()
+    """Paths of observation leaves that the actor must not read."""
+    normalize_observations: bool = True
+    """Standardise numeric observations by their running statistics."""
+    reward_weights: Sequence[float] | None = None
+    """Weighs the parts of a vector reward. By default they are added."""
+
+    def build(self) -> None:
+        spec = self.observation_spec
+        self.normalizer = ObservationNormalizer(spec) if self.normalize_observations else None
+        seen = self.normalizer.output_spec if self.normalizer else spec
+        self.percept_spec = Percept(seen, self.action_spec)
+
+    @abc.abstractmethod
+    def value(self, time_step: TimeStep, state: Nest) -> Tensor:
+        """The return that the algorithm expects from a step, `[B]`."""
+
+    def after_iteration(self, experience: Experience) -> None:
+        if self.normalizer:
+            self.normalizer.update(experience.time_step.observation, experience.valid)
+
+    def percept(self, time_step: TimeStep) -> Percept:
+        """What the networks read."""
+        raw = time_step.observation
+        return Percept(self.normalizer(raw) if self.normalizer else raw, time_step.prev_action)
+
+    def with_scalar_reward(self, time_step: TimeStep) -> TimeStep:
+        reward, rank = time_step.reward, time_step.step_type.ndim
+        if reward.ndim == rank and self.reward_weights is None:
+            return time_step
+        parts = reward.reshape(*reward.shape[:rank], -1)
+        weights = self.reward_weights or [1.0] * parts.shape[-1]
+        if len(weights) != parts.shape[-1]:
+            raise ValueError(
+                f"reward_weights has {len(weights)} entries, but the reward has {parts.shape[-1]}."
+            )
+        return time_step._replace(
+            reward=(parts * torch.tensor(weights, device=parts.device)).sum(-1)
+        )
+
+    def encoder_options(self) -> dict[str, Any]:
+        """The arguments of an `EncodingNetwork`."""
+        names = ("hidden_sizes", "activation", "encoders", "memory", "memory_size")
+        return {name: self.options[name] for name in names}
+
+    def parameters_apart_from(self, part: nn.Module) -> list[nn.Parameter]:
+        """All that `part` does not hold, those of a subclass's own modules too."""
+        held = set(part.parameters())
+        return [parameter for parameter in self.parameters() if parameter not in held]
+
+    def require_actions(self, kind: str, fits: Callable[[Any], bool], alternative: str) -> None:
+        """Refuse the action spec unless `fits(leaf)` holds for all its leaves."""
+        for path, leaf in nest.flatten_with_path({"action": self.action_spec}):
+            if not fits(leaf):
+                raise UnsupportedSpecError(
+                    f"{type(self).__name__} needs {kind}, but {path} is {leaf}. Use {alternative}."
+                )

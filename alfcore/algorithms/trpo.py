@@ -1,0 +1,67 @@
+"""Trust region policy optimisation (Schulman et al. 2015)."""
+
+from alfcore import ops
+from alfcore.algorithms.actor_critic import ActorCritic, Estimates, State
+from alfcore.distributions import compute_entropy, compute_kl, compute_log_probability
+from alfcore.nest import Nest
+from alfcore.options import Count, NonNegative, Positive
+from alfcore.steps import AlgStep, Experience, LossInfo
+from alfcore.updates import Phase, Rollout, TrustRegion, Update
+
+
+class TRPO(ActorCritic):
+    """Trust region policy optimisation: one natural-gradient step on each rollout."""
+
+    unroll_length: Count | None = None
+    """Steps of each environment in a rollout. By default 128, or 1,024 over all if that is more."""
+    max_kl: Positive = 0.01
+    """The KL divergence that a step may reach."""
+    solver_iterations: Count = 10
+    """Of the conjugate gradient method."""
+    damping: NonNegative = 0.1
+    """Added to the diagonal of the Fisher matrix."""
+    epochs: Count = 10
+    """The critic's passes over each rollout."""
+    batch_size: Count = 256
+    """Transitions in a minibatch of the critic."""
+    sequence_length: Count = 16
+    """With memory, the steps that gradients flow back through."""
+
+    def build(self) -> None:
+        if self.share_features:
+            raise ValueError("share_features would let the critic move TRPO's policy. Use PPO.")
+        super().build()
+
+    def policy_step(self, experience: Experience, state: State) -> AlgStep:
+        steps = experience.time_step
+        policy, memory = self.actor(self.percept(steps), state.actor, steps.is_first())
+        return AlgStep((), state._replace(actor=memory), self.policy_loss(experience, policy))
+
+    def policy_loss(self, experience: Experience, policy: Nest) -> LossInfo:
+        targets, entropy = experience.extras, compute_entropy(policy)
+        log_ratio = compute_log_probability(policy, experience.action) - targets.log_prob
+        gain = log_ratio.clamp_max(20).exp() * ops.standardize(targets.advantage, experience.valid)
+        kl = compute_kl(experience.rollout_info.policy, policy)
+        losses = {"policy": -gain, "entropy": -self.entropy_weight * entropy}
+        return LossInfo(losses, {"kl": kl, "entropy": entropy})
+
+    def loss(self, experience: Experience, estimates: Estimates) -> LossInfo:
+        """The critic's losses."""
+        error = estimates.value - experience.extras.value
+        return LossInfo({"value": self.value_weight * error.square()})
+
+    def phases(self) -> list[Phase]:
+        window = self.sequence_length if self.memory else 1
+        whole = Rollout(self.unroll_length, window=window, bootstrap=False)
+        parts = Rollout(self.unroll_length, self.epochs, self.batch_size, window, bootstrap=False)
+        rule = TrustRegion(self.max_kl, self.solver_iterations, self.damping)
+        others = self.parameters_apart_from(self.actor)
+        return [
+            self.phase(
+                name="actor",
+                step=self.policy_step,
+                source=whole,
+                updates=[Update(rule, [self.actor])],
+            ),
+            self.phase(name="critic", source=parts, updates=[self.update(others)]),
+        ]

@@ -1,0 +1,152 @@
+"""Drawing windows from a ring."""
+
+from typing import Any, Literal, NamedTuple
+
+import numpy as np
+import torch
+
+from alfcore.data.priorities import Priorities
+from alfcore.data.ring import Ring
+from alfcore.data.stores import Array
+from alfcore.options import Count, NonNegative, Whole, checked
+from alfcore.steps import Experience, StepType
+
+
+class Draw(NamedTuple):
+    """N windows of a ring. Each field is `[N]`."""
+
+    starts: Array
+    columns: Array
+    weights: Array
+
+
+class Sampler:
+    """Draws windows of `burn_in + window + lookahead` rows, of which the middle ones are trained.
+
+    A window never spans the write head, and its first trained row is never LAST. One that crosses
+    an episode's end goes on with the next, whose FIRST step resets memory and cuts returns.
+
+    Args:
+        ring: What to draw from. It may grow between draws.
+        window: The rows that are trained on.
+        burn_in: Rows before those, which only warm up memory.
+        lookahead: Rows after those, which only bootstrap.
+        whole_episodes: Each window is one episode, padded with its LAST step.
+        priorities: Draw windows by priority, and not uniformly.
+        alpha: The exponent of the priorities.
+    """
+
+    @checked
+    def __init__(
+        self,
+        ring: Ring,
+        window: Count = 1,
+        *,
+        burn_in: Whole = 0,
+        lookahead: Count = 1,
+        whole_episodes: bool = False,
+        priorities: Literal["proportional", "rank"] | None = None,
+        alpha: NonNegative = 0.6,
+    ) -> None:
+        self._stride = ring.state_stride or 1
+        if whole_episodes and (burn_in or self._stride > 1):
+            raise ValueError("whole_episodes takes neither burn_in nor a state_stride above 1.")
+        self.ring, self.burn_in, self.window = ring, burn_in, window
+        self._rows = np.arange(burn_in + window + lookahead)[:, None]
+        self._is_trained = (self._rows >= burn_in) & (self._rows < burn_in + window)
+        self._whole_episodes, self.is_prioritized = whole_episodes, priorities is not None
+        self._settings = (priorities, alpha) if priorities else ("proportional", 0.0)
+        # Where most rows start no window, equal priorities find the few that do.
+        self._has_tree = self.is_prioritized or whole_episodes
+        self._priorities: Priorities | None = None
+        self._known = range(0)
+        """The starts that the priorities know of."""
+
+    def draw(self, count: int, random: np.random.Generator, beta: float = 1.0) -> Draw | None:
+        """Choose windows, or `None` if the ring has none yet. `beta` sets their weights."""
+        starts, width = self._starts(), self.ring.width
+        if not starts:
+            return None
+        if self._has_tree:
+            priorities = self._updated_priorities(starts)
+            if priorities.is_empty:
+                return None
+            slots = priorities.draw(count, random)
+            rows = starts[0] + (slots // width - starts[0]) % self.ring.height
+            return Draw(rows, slots % width, priorities.weights(slots, beta).astype(np.float32))
+        chosen = np.zeros(0, np.int64)
+        while len(chosen) < count:
+            places = random.integers(len(starts) * width, size=count + count // 4 + 8)
+            fit = self._can_start(starts[0] + places // width * self._stride, places % width)
+            if not fit.any() and not self._can_start(*self._grid(starts)).any():
+                return None
+            chosen = np.concatenate([chosen, places[fit]])[:count]
+        rows = starts[0] + chosen // width * self._stride
+        return Draw(rows, chosen % width, np.ones(count, np.float32))
+
+    def read(self, draw: Draw) -> Experience:
+        """The windows, `[burn_in + window + lookahead, N]`, with `valid` and `weight`."""
+        rows = draw.starts + self._rows
+        if self._whole_episodes:
+            is_last = self.ring.step_types(rows[: self.window + 1], draw.columns) == StepType.LAST
+            if not is_last.any(0).all():
+                raise ValueError(f"An episode is longer than the window of {self.window} steps.")
+            rows = np.minimum(rows, draw.starts + is_last.argmax(0))
+        batch = self.ring.read(rows, draw.columns)
+        valid = self._is_trained & (batch.time_step.step_type.numpy() != StepType.LAST)
+        weight = draw.weights[None].repeat(len(rows), 0)
+        return batch._replace(valid=torch.from_numpy(valid), weight=torch.from_numpy(weight))
+
+    def update(self, draw: Draw, priorities: Array) -> None:
+        """Give drawn windows new priorities, `[N]`. Those overwritten since are passed over."""
+        tree, kept = self._updated_priorities(self._starts()), draw.starts >= self.ring.start
+        tree.update(self._slots(draw.starts[kept], draw.columns[kept]), priorities[kept])
+
+    def state_dict(self) -> dict[str, Any]:
+        known = self._known.start, self._known.stop
+        tree = self._priorities and self._priorities.state_dict()
+        return {"layout": self._layout(), "known": known, "priorities": tree}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        """Take up saved priorities. If windows have changed since, all start equal again."""
+        if state["priorities"] and state["layout"] == self._layout():
+            self._updated_priorities(range(0)).load_state_dict(state["priorities"])
+            self._known = range(state["known"][0], state["known"][1], self._stride)
+
+    def _layout(self) -> list[Any]:
+        return [self.ring.height, len(self._rows), self.burn_in, *self._settings]
+
+    def _starts(self) -> range:
+        first = self.ring.start + -self.ring.start % self._stride
+        if self.ring.stop and self.ring.height < len(self._rows) + self._stride - 1:
+            raise ValueError(
+                f"A replay of {self.ring.height} steps for each environment cannot hold a window "
+                f"of {len(self._rows)}. Raise replay_size."
+            )
+        return range(first, self.ring.stop - len(self._rows) + 1, self._stride)
+
+    def _can_start(self, starts: Array, columns: Array) -> Array:
+        step_types = self.ring.step_types(starts + self.burn_in, columns)
+        return step_types == StepType.FIRST if self._whole_episodes else step_types != StepType.LAST  # type: ignore[no-any-return]
+
+    def _updated_priorities(self, starts: range) -> Priorities:
+        """The priorities, less the windows that have left the ring, and with those that are new."""
+        if self._priorities is None:
+            self._priorities = Priorities(self.ring.height * self.ring.width, *self._settings)
+        if starts != self._known:
+            known, step = self._known, self._stride
+            gone = range(known.start, min(known.stop, starts.start), step)
+            self._priorities.remove(self._slots(*self._grid(gone)))
+            new = self._grid(
+                range(max(known[-1] + step if known else 0, starts.start), starts.stop, step)
+            )
+            self._priorities.add(self._slots(*new)[self._can_start(*new)])
+            self._known = starts
+        return self._priorities
+
+    def _grid(self, starts: range) -> tuple[Array, Array]:
+        rows, width = np.arange(starts.start, starts.stop, starts.step), self.ring.width
+        return rows.repeat(width), np.tile(np.arange(width), len(rows))
+
+    def _slots(self, starts: Array, columns: Array) -> Array:
+        return starts % self.ring.height * self.ring.width + columns  # type: ignore[no-any-return]

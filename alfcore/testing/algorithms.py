@@ -1,0 +1,96 @@
+"""`check_algorithm`: it picks the specs, and runs the checks on each."""
+
+import contextlib
+from collections.abc import Collection
+from functools import partial
+
+import torch
+
+from alfcore import nest
+from alfcore.algorithms import UnsupportedSpecError
+from alfcore.nest import Nest
+from alfcore.options import suggest
+from alfcore.seeding import seeded
+from alfcore.specs import BoundedTensorSpec, TensorSpec
+from alfcore.testing import probes
+from alfcore.testing.assertions import require
+from alfcore.testing.contract import CHECKS, Subject
+from alfcore.testing.learning import AlgorithmFactory, check_learns
+
+_DISCRETE = BoundedTensorSpec((), torch.int64, 0, 3)
+_CONTINUOUS = BoundedTensorSpec(2, torch.float32, -2, 2)
+_MASKED = {"seen": TensorSpec(3), "action_mask": TensorSpec(4, torch.bool)}
+_SPECS = [
+    (_MASKED, _DISCRETE),
+    (TensorSpec(3), _CONTINUOUS),
+    (_MASKED, {"a": _DISCRETE, "b": _CONTINUOUS}),
+]
+
+
+def check_algorithm(
+    make: AlgorithmFactory,
+    observation_spec: Nest = None,
+    action_spec: Nest = None,
+    *,
+    skip: Collection[str] = (),
+    steps: int = 30_000,
+) -> None:
+    """Raise an `AssertionError` that names the first way in which an algorithm breaks the contract.
+
+    The checks are "purity", "episodes", "truncation", "masks", "gradients", "tracing", "resume"
+    and "learning". All but the last run on a miniature of the algorithm's phases.
+
+    Args:
+        make: Called as `make(observation_spec, action_spec)`, such as the class.
+        observation_spec: The specs to check with. By default those of a masked discrete, a
+            continuous and a mixed action, apart from any that raise an `UnsupportedSpecError`.
+        action_spec: Goes with `observation_spec`.
+        skip: Checks to leave out. "truncation" leaves out its probe too, for a method that has no
+            values to bootstrap from.
+        steps: The most that learning a probe may take.
+    """
+    for name in set(skip) - {*CHECKS, "learning"}:
+        raise ValueError(f"There is no check {name!r}. {suggest(name, [*CHECKS, 'learning'])}")
+    if (observation_spec is None) != (action_spec is None):
+        raise ValueError("Give both observation_spec and action_spec, or neither.")
+    cases = [(observation_spec, action_spec)]
+    if action_spec is None:
+        cases = [specs for specs in _SPECS if _supports(make, *specs)]
+        require(cases, "The algorithm refuses all the usual specs. Pass some that it takes.")
+    for specs in cases:
+        for name, check in CHECKS.items():
+            try:
+                with seeded(0):
+                    if name not in skip:
+                        check(Subject(make, *specs))
+            except Exception as error:
+                error.add_note(f"In the check {name!r}, with observation and action {specs}.")
+                raise
+    if "learning" not in skip:
+        has_memory = _has_memory(make, *cases[0])
+        for probe in _probes("truncation" not in skip, has_memory, partial(_supports, make)):
+            check_learns(make, probe, steps)
+
+
+def _supports(make: AlgorithmFactory, observation_spec: Nest, action_spec: Nest) -> bool:
+    with contextlib.suppress(UnsupportedSpecError):
+        make(observation_spec, action_spec)
+        return True
+    return False
+
+
+def _has_memory(make: AlgorithmFactory, *specs: Nest) -> bool:
+    algorithm = make(*specs)
+    return bool(getattr(algorithm, "memory", None) and nest.flatten(algorithm.state_spec))
+
+
+def _probes(truncation: bool, memory: bool, supports: partial[bool]) -> list[probes.Probe]:
+    continuous = not supports(probes.Probe.observation_spec, probes.PolicyProbe().action_spec)
+    chosen = [probes.ValueProbe(continuous), probes.PolicyProbe(), probes.PolicyProbe(True)]
+    chosen += [probes.DiscountProbe(continuous), *[probes.TruncationProbe(continuous)] * truncation]
+    chosen += [
+        probes.MixedActionProbe(),
+        probes.MaskProbe(),
+        *[probes.MemoryProbe(continuous)] * memory,
+    ]
+    return [probe for probe in chosen if supports(probe.observation_spec, probe.action_spec)]

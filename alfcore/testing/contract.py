@@ -1,0 +1,239 @@
+"""The checks of an algorithm that need no learning."""
+
+import dataclasses
+import tempfile
+import warnings
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import torch
+
+from alfcore import nest
+from alfcore.environments import RandomAlfEnvironment
+from alfcore.nest import Nest
+from alfcore.seeding import seeded
+from alfcore.specs import ActionMasks, sample_from_spec
+from alfcore.specs.distribution_spec import map_params
+from alfcore.steps import Experience, StepType, valid_mask
+from alfcore.testing.assertions import difference, failing, require, require_same
+from alfcore.testing.learning import AlgorithmFactory
+from alfcore.training import Collector, CompileWarning, ResumeWarning, Run, losses, train
+from alfcore.training.tracing.backend import interpreting
+from alfcore.training.tracing.watch import Watch
+from alfcore.updates import Phase, Replay, set_progress
+
+_ROWS, _LENGTH, _STEPS = 3, 8, 60
+
+
+class Subject:
+    """An algorithm whose phases are made small, in an environment of noise."""
+
+    def __init__(self, make: AlgorithmFactory, observation_spec: Nest, action_spec: Nest) -> None:
+        self._arguments = make, observation_spec, action_spec
+        self.env = RandomAlfEnvironment(
+            observation_spec,
+            action_spec,
+            batch_size=_ROWS,
+            seed=0,
+            end_probability=0.15,
+            max_duration=5,
+        )
+        self.algorithm = make(observation_spec, action_spec)
+        self.name, self.phases = type(self.algorithm).__name__, self.algorithm.phases()
+        small = list(map(_miniature, self.phases))
+        vars(self.algorithm)["phases"] = lambda: small
+
+    def another(self) -> "Subject":
+        return Subject(*self._arguments)
+
+    def train(self, **options: Any) -> Run:
+        settings: dict[str, Any] = {"compile": False, "progress": False, "log_every": 1}
+        return train(self.algorithm, self.env, _STEPS, **settings | options)
+
+    def experience(self) -> Experience:
+        """Long enough for any phase, and with an episode that ends at row 1 in every column."""
+        length = max(_LENGTH, *(getattr(phase.source, "lookahead", 0) + 4 for phase in self.phases))
+        experience = Collector(self.algorithm, self.env).collect(length)
+        step_type = torch.full_like(experience.time_step.step_type, StepType.MID)
+        step_type[0], step_type[1], step_type[2] = StepType.FIRST, StepType.LAST, StepType.FIRST
+        steps = experience.time_step._replace(
+            step_type=step_type, discount=torch.ones(step_type.shape)
+        )
+        return experience._replace(time_step=steps, valid=valid_mask(step_type))
+
+    def steps_of(self, phase: Phase, experience: Experience) -> tuple[Experience, Nest]:
+        """The arguments of a phase's step."""
+        if isinstance(phase.source, Replay):
+            trained = (
+                torch.arange(len(experience.valid)) < len(experience.valid) - phase.source.lookahead
+            )
+            experience = experience._replace(valid=experience.valid & trained[:, None])
+        with torch.no_grad():
+            batch = phase.preprocess(experience) if phase.preprocess else experience
+        stored = map_params(lambda leaf: leaf[0], batch.state)
+        return batch, self.algorithm.initial_train_state(stored, _ROWS)
+
+    def losses(self, experience: Experience) -> dict[str, Any]:
+        """Those of all phases, on the same noise at each call."""
+        found = {}
+        for phase in self.phases:
+            with seeded(0), torch.no_grad():
+                batch, state = self.steps_of(phase, experience)
+                rows = len(batch.valid) - getattr(phase.source, "lookahead", 1)
+                found[phase.name or "loss"] = losses.reduce(
+                    phase.step(batch, state), batch, rows
+                ).losses
+        return found
+
+
+def _miniature(phase: Phase) -> Phase:
+    source: Any = phase.source
+    changes = {"length": _LENGTH, "batch_size": 12, "window": min(source.window or 4, 4)}
+    if isinstance(source, Replay):
+        changes |= {"warmup": 10, "updates_per_step": 0.1, "capacity": 600}
+        changes |= {"window": source.window} if source.whole_episodes else {}
+    else:
+        changes |= {"epochs": 1} | ({} if source.batch_size else {"batch_size": None})
+    return dataclasses.replace(phase, source=dataclasses.replace(source, **changes), every=1)
+
+
+def _check_purity(subject: Subject) -> None:
+    algorithm, experience = subject.algorithm, subject.experience()
+    acting = map_params(lambda leaf: leaf[3], (experience.time_step, experience.state))
+    calls: list[Any] = [(algorithm.rollout_step, acting), (algorithm.predict_step, acting)]
+    for phase in subject.phases:
+        calls += [(phase.preprocess, (experience,))] if phase.preprocess else []
+        calls.append((phase.step, subject.steps_of(phase, map_params(torch.clone, experience))))
+    for method, arguments in calls:
+        name = f"{subject.name}.{getattr(method, '__name__', 'step')} is not pure:"
+        before = map_params(torch.clone, (arguments, dict(algorithm.state_dict())))
+        watch, results = Watch([algorithm, method], tracing=True), []
+        for _ in range(2):
+            with seeded(0), torch.no_grad():
+                results.append(method(*arguments))
+        require_same(arguments, before[0], f"{name} it writes to an argument. Argument")
+        require_same(dict(algorithm.state_dict()), before[1], f"{name} it writes to self.")
+        changed = watch.changed()
+        require(not changed, f"{name} it changes {changed}. Keep what changes in the state.")
+        message = f"{name} two calls with the same torch seed give different results."
+        require_same(*(map_params(torch.detach, result) for result in results), message)  # type: ignore[call-arg]
+
+
+def _check_episodes(subject: Subject) -> None:
+    algorithm, experience = subject.algorithm, subject.experience()
+    first, used = map_params(lambda leaf: leaf[2], (experience.time_step, experience.state))
+    for method in (algorithm.rollout_step, algorithm.predict_step):
+        results = []
+        for state in (used, algorithm.initial_state(_ROWS)):
+            with seeded(0), torch.no_grad():
+                results.append(method(first, state))
+        # Evaluation may pass on the parts of the state that only training reads.
+        kept = 3 if method == algorithm.rollout_step else 1
+        message = f"{subject.name}.{method.__name__} leaks across episodes: a FIRST step's result"
+        require_same(
+            results[0][:kept], results[1][:kept], f"{message} depends on the state. Field", 1e-6
+        )
+    later = map_params(lambda leaf: leaf[1:], experience)
+    require_same(
+        subject.losses(_with_other_observation(subject, later, 0)),
+        subject.losses(later),
+        f"{subject.name} leaks across episodes: its losses depend on the episode before.",
+        1e-5,
+    )
+
+
+def _check_truncation(subject: Subject) -> None:
+    truncated = subject.experience()
+    discount = torch.where(truncated.time_step.is_last(), 0.0, 1.0)
+    terminated = truncated._replace(time_step=truncated.time_step._replace(discount=discount))
+    expected = subject.losses(terminated)
+    require(
+        difference(subject.losses(truncated), expected, 0.0),
+        f"{subject.name} treats truncation as termination: its losses are the same whether a LAST "
+        "step has discount 1 or 0. Bootstrap by discount, and use step_type only to cut traces. If "
+        "the method has no values to bootstrap from, pass skip=['truncation'].",
+    )
+    require_same(
+        subject.losses(_with_other_observation(subject, terminated, 1)),
+        expected,
+        f"{subject.name} bootstraps past a termination: its losses depend on what follows it.",
+        1e-5,
+    )
+
+
+def _with_other_observation(subject: Subject, experience: Experience, row: int) -> Experience:
+    steps = experience.time_step
+    others = sample_from_spec(subject.env.observation_spec(), tuple(steps.step_type.shape))
+    observation = nest.where(torch.arange(len(steps.step_type)) == row, others, steps.observation)
+    return experience._replace(time_step=steps._replace(observation=observation))
+
+
+def _check_masks(subject: Subject) -> None:
+    algorithm, env = subject.algorithm, subject.env
+    masks = ActionMasks(env.observation_spec(), env.action_spec())
+    for method in (algorithm.rollout_step, algorithm.predict_step) if masks else ():
+        step, state = env.reset(), algorithm.initial_state(_ROWS)
+        for progress in np.linspace(0, 1, 30):  # exploration depends on it
+            set_progress(algorithm, progress)
+            with torch.no_grad():
+                action, state, _ = method(step, state)
+            leaves = nest.flatten_with_path({"action": action}), nest.flatten(env.action_spec())
+            for (path, leaf), spec, mask in zip(*leaves, masks(step.observation), strict=True):
+                if mask is not None:
+                    index = (leaf.long() - torch.tensor(spec.minimum).long()).unsqueeze(-1)
+                    require(
+                        mask.gather(-1, index).all(),
+                        f"{subject.name}.{method.__name__} ignores action_mask: it chose {path} = "
+                        f"{leaf.tolist()} under the mask {mask.tolist()}.",
+                    )
+            step = env.step(action)
+
+
+def _check_gradients(subject: Subject) -> None:
+    named = {name: p for name, p in subject.algorithm.named_parameters() if p.requires_grad}
+    before = {name: parameter.detach().clone() for name, parameter in named.items()}
+    with failing(f"{subject.name} does not train:"):
+        subject.train(debug=True)
+    idle = [name for name, parameter in named.items() if torch.equal(parameter, before[name])]
+    require(not idle, f"Training {subject.name} leaves {idle} as they were. Their gradient is 0.")
+
+
+def _check_tracing(subject: Subject) -> None:
+    with (
+        failing(f"{subject.name} cannot be compiled:"),
+        warnings.catch_warnings(action="error", category=CompileWarning),
+        interpreting(),
+    ):
+        subject.train(compile=True)
+
+
+def _check_resume(subject: Subject) -> None:
+    def stop(run: Run) -> None:
+        if run.learner.updates:
+            run.stop()
+
+    whole, resumed = subject.train().algorithm, subject.another()
+    with (
+        tempfile.TemporaryDirectory() as folder,
+        warnings.catch_warnings(action="ignore", category=ResumeWarning),
+    ):
+        subject.another().train(run_dir=folder, callbacks=[stop])
+        resumed.train(run_dir=folder, resume="auto")
+    require_same(
+        dict(resumed.algorithm.state_dict()),
+        dict(whole.state_dict()),
+        f"A resumed run of {subject.name} is not the same run. Keep all that changes in buffers or "
+        "the state, and draw random numbers from torch.",
+    )
+
+
+CHECKS: dict[str, Callable[[Subject], None]] = {
+    "purity": _check_purity,
+    "episodes": _check_episodes,
+    "truncation": _check_truncation,
+    "masks": _check_masks,
+    "gradients": _check_gradients,
+    "tracing": _check_tracing,
+    "resume": _check_resume,
+}

@@ -1,0 +1,69 @@
+"""Whether an algorithm learns a probe."""
+
+from collections.abc import Callable
+
+import torch
+
+from alfcore import nest
+from alfcore.algorithms import Algorithm
+from alfcore.environments import make_env
+from alfcore.environments.functional import FunctionalBatch
+from alfcore.networks.network import mode
+from alfcore.seeding import seeded
+from alfcore.testing.assertions import require
+from alfcore.testing.probes import Probe
+from alfcore.training import Run, train
+
+AlgorithmFactory = Callable[..., Algorithm]
+
+_EPISODES, _ENVS = 32, 8
+_MAX_REGRET, _MAX_VALUE_ERROR = 0.2, 0.15
+
+
+def check_learns(
+    make: AlgorithmFactory, probe: Probe, steps: int = 30_000, *, compile: bool = False
+) -> None:
+    """Train `make(observation_spec, action_spec)` until it solves a probe, for at most `steps`.
+
+    Every action of `predict_step` must be near the best. If the algorithm has a method
+    `value(time_step, state)`, that must be near the optimal value for its `gamma`.
+    """
+    env = make_env(probe, _ENVS, seed=0)
+    algorithm, faults = make(env.observation_spec(), env.action_spec()), [""]
+
+    def judge(run: Run) -> None:
+        faults[0] = _fault(algorithm, probe)
+        if run.learner.updates and not faults[0]:
+            run.stop()
+
+    train(algorithm, env, steps, compile=compile, progress=False, log_every=100, callbacks=[judge])
+    summary = (probe.__doc__ or "").partition("\n")[0]
+    require(
+        not faults[0],
+        f"{type(algorithm).__name__} has not learned {type(probe).__name__} in {steps:,} steps: "
+        f"{faults[0]}. The probe: {summary}",
+    )
+
+
+@torch.no_grad()
+def _fault(algorithm: Algorithm, probe: Probe) -> str:
+    env, gamma = FunctionalBatch(probe, _EPISODES, seed=1), getattr(algorithm, "gamma", 1.0)
+    step, state = env.reset(), algorithm.initial_state(_EPISODES)
+    regret, is_live = torch.zeros(_EPISODES), torch.ones(_EPISODES, dtype=torch.bool)
+    with seeded(0), mode(algorithm, training=False):
+        best = probe.optimal_value(env.world.state, gamma)
+        estimate = getattr(type(algorithm), "value", lambda *_: best)(algorithm, step, state)
+        while is_live.any():
+            action, state, _ = algorithm.predict_step(step, state)
+            clipped = nest.map_structure(
+                lambda spec, leaf: spec.clip(leaf), env.action_spec(), action
+            )
+            regret += is_live * probe.regret(env.world.state, clipped, gamma)
+            step = env.step(action)
+            is_live &= ~step.is_last()
+    if regret.max() > _MAX_REGRET:
+        return f"it acts wrongly in {int((regret > _MAX_REGRET).sum())} of {_EPISODES} episodes"
+    worst = (estimate - best).abs().argmax()
+    if (estimate - best).abs()[worst] > _MAX_VALUE_ERROR:
+        return f"it values a state at {estimate[worst]:.2f} that is worth {best[worst]:.2f}"
+    return ""

@@ -1,0 +1,161 @@
+"""Tiny environments whose optimal values are known. Each can fail for one reason only.
+
+Every probe offers two choices, 0 and 1. With `continuous=True` the action is a number from -1 to 1,
+which sets the chance of choice 1.
+"""
+
+import abc
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from alfcore.environments import FunctionalEnvironment, Transition
+from alfcore.nest import Nest
+from alfcore.specs import BoundedTensorSpec, TensorSpec
+
+_CHOICE = BoundedTensorSpec((), torch.int64, 0, 1)
+_LEANING = BoundedTensorSpec(1, torch.float32, -1, 1)
+
+
+class Moment(NamedTuple):
+    cue: Tensor
+    """0 or 1, drawn for each episode."""
+    time: Tensor
+
+
+class Probe(FunctionalEnvironment):
+    """The observation is two numbers: the cue as -1 or 1, and the time."""
+
+    observation_spec: Nest = TensorSpec(2)
+
+    def __init__(self, continuous: bool = False) -> None:
+        super().__init__()
+        self.action_spec = _LEANING if continuous else _CHOICE
+
+    @abc.abstractmethod
+    def optimal_value(self, state: Moment, gamma: float) -> Tensor:
+        """The discounted return of the best policy, from states that start an episode."""
+
+    def regret(self, state: Moment, action: Nest, gamma: float) -> Tensor:
+        """How wrong an action is, from 0 for the best to 1 for the worst."""
+        return torch.zeros_like(state.cue)
+
+    def reset(self, batch_size: int) -> Moment:
+        cue = (torch.rand(batch_size, device=self.device) < 0.5).float()
+        return Moment(cue, torch.zeros_like(cue))
+
+    def observe(self, state: Moment) -> Nest:
+        return torch.stack([2 * state.cue - 1, state.time], -1)
+
+
+def _chance(action: Tensor) -> Tensor:
+    """Of choice 1."""
+    return (action[..., 0] + 1) / 2 if action.is_floating_point() else action.float()
+
+
+def _ending(state: Moment, reward: Tensor) -> Transition:
+    return Transition(state._replace(time=state.time + 1), reward, state.time >= 0)
+
+
+class ValueProbe(Probe):
+    """One step, which pays the cue whatever the action."""
+
+    def step(self, state: Moment, action: Nest) -> Transition:
+        return _ending(state, state.cue)
+
+    def optimal_value(self, state: Moment, gamma: float) -> Tensor:
+        return state.cue
+
+
+class PolicyProbe(Probe):
+    """One step, which pays 1 for the choice that the cue shows."""
+
+    def step(self, state: Moment, action: Nest) -> Transition:
+        return _ending(state, 1 - self.regret(state, action, 1))
+
+    def optimal_value(self, state: Moment, gamma: float) -> Tensor:
+        return torch.ones_like(state.cue)
+
+    def regret(self, state: Moment, action: Nest, gamma: float) -> Tensor:
+        return (_chance(action) - state.cue).abs()
+
+
+class MixedActionProbe(PolicyProbe):
+    """Pays a half for a discrete choice that is the cue, and a half for a number that is not."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.action_spec = {"choice": _CHOICE, "number": _LEANING}
+
+    def regret(self, state: Moment, action: Nest, gamma: float) -> Tensor:
+        wrong = action["choice"] - state.cue, _chance(action["number"]) - (1 - state.cue)
+        return torch.stack(wrong).abs().mean(0)
+
+
+class MaskProbe(PolicyProbe):
+    """As `PolicyProbe`, with a third choice that would pay 10 but is always masked."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.action_spec = BoundedTensorSpec((), torch.int64, 0, 2)
+        self.observation_spec = {"seen": TensorSpec(2), "action_mask": TensorSpec(3, torch.bool)}
+
+    def step(self, state: Moment, action: Nest) -> Transition:
+        return _ending(state, torch.where(action == 2, 10.0, 1 - self.regret(state, action, 1)))
+
+    def observe(self, state: Moment) -> Any:
+        mask = (torch.arange(3, device=self.device) < 2).expand(len(state.cue), 3)
+        return {"seen": super().observe(state), "action_mask": mask}
+
+    def regret(self, state: Moment, action: Nest, gamma: float) -> Tensor:
+        return state.cue.ne(action).float()
+
+
+class DiscountProbe(Probe):
+    """Choice 0 pays 0.3 and ends. Choice 1 pays nothing, and leads to a last step that pays 1."""
+
+    def step(self, state: Moment, action: Nest) -> Transition:
+        is_last, waits = state.time > 0, torch.rand_like(state.cue) < _chance(action)
+        reward = torch.where(is_last, 1.0, 0.3 * ~waits)
+        return Transition(state._replace(time=state.time + 1), reward, is_last | ~waits)
+
+    def optimal_value(self, state: Moment, gamma: float) -> Tensor:
+        return torch.where(state.time > 0, 1.0, max(gamma, 0.3))
+
+    def regret(self, state: Moment, action: Nest, gamma: float) -> Tensor:
+        return (_chance(action) - float(gamma > 0.3)).abs() * (state.time == 0)
+
+
+class TruncationProbe(DiscountProbe):
+    """As `DiscountProbe`, but cut off after one step. Half the episodes start on the last step.
+
+    So only an algorithm that bootstraps at a time limit learns that waiting is worth it.
+    """
+
+    max_episode_steps = 1
+
+    def reset(self, batch_size: int) -> Moment:
+        return Moment(super().reset(batch_size).cue, time=super().reset(batch_size).cue)
+
+
+class MemoryProbe(Probe):
+    """Shows the cue on the first step only. `gap` steps later, the choice that it showed pays 1."""
+
+    def __init__(self, continuous: bool = False, gap: int = 3) -> None:
+        super().__init__(continuous)
+        self.gap = gap
+
+    def step(self, state: Moment, action: Nest) -> Transition:
+        is_last = state.time == self.gap
+        reward = is_last * (1 - self.regret(state, action, 1))
+        return Transition(state._replace(time=state.time + 1), reward, is_last)
+
+    def observe(self, state: Moment) -> Nest:
+        return torch.stack([(2 * state.cue - 1) * (state.time == 0), state.time / self.gap], -1)
+
+    def optimal_value(self, state: Moment, gamma: float) -> Tensor:
+        return torch.full_like(state.cue, gamma**self.gap)
+
+    def regret(self, state: Moment, action: Nest, gamma: float) -> Tensor:
+        return (_chance(action) - state.cue).abs() * (state.time == self.gap)

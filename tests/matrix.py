@@ -1,0 +1,118 @@
+"""Every algorithm with every kind of observation, action, mask and memory.
+
+`python -m tests.matrix` writes docs/support.md.
+"""
+
+import itertools
+from functools import partial
+from pathlib import Path
+from typing import NamedTuple
+
+import torch
+
+from alfcore.algorithms import UnsupportedSpecError
+from alfcore.cli.train import built_in_algorithms
+from alfcore.specs import BoundedTensorSpec, TensorSpec
+
+PAGE = Path(__file__).parents[1] / "docs" / "support.md"
+TEXT = """# Support
+
+{table}
+
+An algorithm takes any combination of its "yes" columns. A "no" is a form that the method itself
+lacks, and is refused at construction with the name of an algorithm that has it.
+
+That makes {count} combinations. `make test-full` runs [`check_algorithm`](testing.md) on each,
+without its learning check. `make test` does so on a set that covers every pair of values.
+`python -m tests.matrix` writes this page.
+"""
+ALGORITHMS = built_in_algorithms()
+OBSERVATIONS = {
+    "flat": TensorSpec(3),
+    "nested": {
+        "a": (TensorSpec((2, 2)), BoundedTensorSpec((), torch.int64, -1, 2)),
+        "b": TensorSpec(()),
+    },
+    "image": BoundedTensorSpec((6, 6, 3), torch.uint8, 0, 255),
+}
+_CHOICE = BoundedTensorSpec((), torch.int64, -1, 2)
+_NUMBERS = BoundedTensorSpec(2, torch.float32, [-1, 0], [1, 5])
+ACTIONS = {
+    "discrete": (_CHOICE, TensorSpec(4, torch.bool)),
+    "multi-discrete": (BoundedTensorSpec(2, torch.int32, 0, [1, 2]), TensorSpec(5, torch.bool)),
+    "continuous": (_NUMBERS, None),
+    "mixed": ({"choice": _CHOICE, "numbers": _NUMBERS}, {"choice": TensorSpec(4, torch.bool)}),
+}
+MEMORIES = [None, "lstm", "gru"]
+
+
+class Cell(NamedTuple):
+    algorithm: str
+    observation: str
+    action: str
+    masked: bool
+    memory: str | None
+
+    def __str__(self):
+        return "-".join(filter(None, [*self[:3], "masked" * self.masked, self.memory]))
+
+    @property
+    def make(self):
+        return partial(
+            ALGORITHMS[self.algorithm], memory=self.memory, hidden_sizes=[16], memory_size=8
+        )
+
+    @property
+    def specs(self):
+        observation, (action, mask) = OBSERVATIONS[self.observation], ACTIONS[self.action]
+        return {"seen": observation, "action_mask": mask} if self.masked else observation, action
+
+    def refusal(self):
+        try:
+            self.make(*self.specs)
+        except UnsupportedSpecError as error:
+            return str(error)
+        return None
+
+
+CELLS = [
+    cell
+    for cell in itertools.starmap(
+        Cell, itertools.product(ALGORITHMS, OBSERVATIONS, ACTIONS, [False, True], MEMORIES)
+    )
+    if not (cell.masked and cell.action == "continuous")  # there is nothing to mask
+]
+
+
+def pairs(cell):
+    return set(itertools.combinations(enumerate(cell), 2))
+
+
+def covering(cells):
+    """Few cells, among which any two values of the axes meet that meet in `cells`."""
+    chosen, missing = [], set().union(*map(pairs, cells))
+    while missing:
+        chosen.append(max(cells, key=lambda cell: len(pairs(cell) & missing)))
+        missing -= pairs(chosen[-1])
+    return chosen
+
+
+def page(supported):
+    columns = [("observation", name) for name in OBSERVATIONS] + [
+        ("action", name) for name in ACTIONS
+    ]
+    columns += [("masked", True), *(("memory", name) for name in MEMORIES if name)]
+    titles = ["masks" if value is True else f"{value} {axis}" for axis, value in columns]
+    lines = ["| | " + " | ".join(titles) + " |", "|---" * (len(columns) + 1) + "|"]
+    for name, kind in ALGORITHMS.items():
+        own = [cell for cell in supported if cell.algorithm == name]
+        marks = (
+            "yes" if any(getattr(c, axis) == value for c in own) else "no"
+            for axis, value in columns
+        )
+        lines.append(f"| {kind.__name__} | " + " | ".join(marks) + " |")
+    return TEXT.format(table="\n".join(lines), count=len(supported))
+
+
+if __name__ == "__main__":
+    PAGE.write_text(page([cell for cell in CELLS if not cell.refusal()]))

@@ -1,0 +1,51 @@
+import pytest
+
+from alfcore import testing
+from alfcore.testing.contract import Subject
+from tests.matrix import CELLS, PAGE, Cell, covering, page
+from tests.toys import assert_same_weights
+
+# What each method has no form for, as its paper defines it.
+LACKS = {
+    "dqn": {"continuous", "mixed"},
+    "ddpg": {"discrete", "multi-discrete", "mixed"},
+    "td3": {"discrete", "multi-discrete", "mixed"},
+}
+SUPPORTED = [cell for cell in CELLS if cell.action not in LACKS.get(cell.algorithm, ())]
+COVERING = covering(SUPPORTED)
+
+
+def test_every_cell_is_built_or_refused_with_a_way_out():
+    for cell in CELLS:
+        refusal = cell.refusal()
+        assert (refusal is None) == (cell in SUPPORTED), cell
+        assert refusal is None or (", but action" in refusal and "Use SAC" in refusal)
+
+
+def test_the_support_table_is_up_to_date():
+    assert PAGE.read_text() == page(SUPPORTED)
+
+
+@pytest.mark.parametrize(
+    "cell",
+    [pytest.param(c, marks=[] if c in COVERING else [pytest.mark.full]) for c in SUPPORTED],
+    ids=str,
+)
+def test_a_cell_passes_the_checks(cell):
+    testing.check_algorithm(cell.make, *cell.specs, skip=["learning"])
+
+
+@pytest.mark.parametrize(
+    "cell",
+    [
+        Cell("sac", "nested", "mixed", True, None),
+        Cell("dqn", "flat", "multi-discrete", True, "gru"),
+        pytest.param(Cell("td3", "image", "continuous", False, "lstm"), marks=pytest.mark.full),
+    ],
+    ids=str,
+)
+def test_compiled_it_trains_as_it_does_eagerly(cell):
+    compiled, eager = (Subject(cell.make, *cell.specs).train(compile=c) for c in (True, False))
+    assert all(compiled.compiled.values())
+    assert compiled.learner.updates > 3
+    assert_same_weights(compiled, eager, 1e-3)
