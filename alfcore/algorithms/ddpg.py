@@ -80,13 +80,14 @@ class DDPG(QActor):
 
     def phases(self) -> list[Phase]:
         others: list[Any] = [self.critic, *self.parameters_apart_from(self.actor)]
+        source = self.replay()
         slower = self.replay(
-            updates_per_step=self.updates_per_step / self.actor_delay, priorities=None
+            updates_per_step=source.updates_per_step / self.actor_delay, priorities=None
         )
         return [
             self.phase(
                 name="critic",
-                source=self.replay(),
+                source=source,
                 updates=[self.update(others)],
                 after_update=None,
             ),

@@ -26,10 +26,10 @@ class State(NamedTuple):
 class DQN(OffPolicy):
     """Deep Q-learning, with one branch of values for each element of a discrete action."""
 
-    learning_rate: Scheduled = Scheduled(LinearSchedule(1e-3))
     max_grad_norm: Positive | None = 10.0
     batch_size: Count = 128
-    updates_per_step: Positive = 0.25
+    updates_per_step: Positive | None = 0.25
+    """Updates for each transition that is collected."""
     n_step: Count = 3
     target_rate: Fraction = 0.02
     epsilon: Scheduled = Scheduled(LinearSchedule(1.0, 0.02, until=0.15), Fraction)

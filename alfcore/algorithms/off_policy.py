@@ -76,12 +76,13 @@ class OffPolicy(ModelFree):
 
     only_for_training: ClassVar = {*ModelFree.only_for_training, "hindsight"}
 
+    learning_rate: Scheduled = Scheduled(LinearSchedule(1e-3))
     max_grad_norm: Positive | None = None
     activation: Activation = "relu"
     batch_size: Count = 256
     """Transitions in a minibatch."""
-    updates_per_step: Positive = 1.0
-    """Updates for each transition that is collected."""
+    updates_per_step: Positive | None = None
+    """Updates for each transition that is collected. By default 1, or with memory 0.25."""
     unroll_length: Count | None = None
     """Steps of each environment between rounds of updates. By default 64 over all."""
     warmup_steps: Whole = 1000
@@ -133,9 +134,10 @@ class OffPolicy(ModelFree):
 
     def replay(self, **changes: Any) -> Replay:
         """The source that the options describe, with `changes`."""
-        names = ("batch_size", "updates_per_step", "priorities", "priority_alpha", "priority_beta")
+        names = ("batch_size", "priorities", "priority_alpha", "priority_beta")
         options = {name: getattr(self, name) for name in (*names, "frame_stacks", "hindsight")}
         options |= {"capacity": self.replay_size, "length": self.unroll_length}
+        options["updates_per_step"] = self.updates_per_step or (0.25 if self.memory else 1.0)
         options |= {"warmup": self.warmup_steps, "lookahead": self.n_step}
         if self.memory:
             options |= {"window": self.sequence_length, "burn_in": self.burn_in}

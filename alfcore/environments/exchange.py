@@ -129,8 +129,9 @@ class Exchange:
         return [self.pack_action(iter(leaves)) for leaves in zip(*columns, strict=True)]
 
     def write_reset(self, row: int, observation: Nest, info: Any) -> None:
-        self.step_type[row], self.reward[row], self.discount[row] = StepType.FIRST, 0, 1
-        self.episode_step[row] = 0
+        step_types, _, discounts, episode_steps, _ = self._numbers
+        step_types[row], discounts[row], episode_steps[row] = StepType.FIRST, 1.0, 0
+        self.reward[row] = 0
         for array in self.info:
             array[row] = 0
         try:
@@ -181,7 +182,10 @@ class Exchange:
             message = f"A whole episode had no info {sorted(self._unseen)}, which count as 0."
             warnings.warn(f"{message} Its last info has {list(info)}.", stacklevel=1)
             self._unseen.clear()
-        success = np.ravel(nest.flatten(info.get("is_success"))[:1])
+        if "is_success" not in info:
+            self.success[row] = -1
+            return
+        success = np.ravel(nest.flatten(info["is_success"])[:1])
         is_flag = success.size == 1 and success.dtype.kind in "biuf"
         self.success[row] = success[0] > 0 if is_flag else -1
 

@@ -70,7 +70,8 @@ class DrivenEnvironment(AlfEnvironment):
 
     def _step(self, action: Nest) -> TimeStep:
         exchange = self._exchange
-        ignored = self.auto_reset and StepType.LAST in exchange.step_type.tolist()
+        step_types = exchange.step_type.tolist() if self.auto_reset else []
+        ignored = [row for row, step_type in enumerate(step_types) if step_type == StepType.LAST]
         applied = []
         for leaf, zeros, space, target in zip(
             self._action_leaves,
@@ -80,9 +81,8 @@ class DrivenEnvironment(AlfEnvironment):
             strict=True,
         ):
             batch = self._as_batch(leaf, action)
-            if ignored:
-                rows = exchange.step_type == StepType.LAST
-                batch[rows] = zeros[rows]
+            for row in ignored:
+                batch[row] = zeros[row]
             if faults := leaf.faults(batch):
                 raise exchange.error(*min(faults.items()))
             batch = batch.astype(zeros.dtype, copy=False)

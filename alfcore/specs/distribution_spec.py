@@ -148,8 +148,11 @@ def params_to_distributions(nests: Nest, specs: Nest) -> Nest:
 
 def flatten_params(nests: Nest) -> list[Any]:
     """`flatten(distributions_to_params(nests))`, fast enough for hot loops."""
+    leaves = nest.flatten(nests)
+    if not any(issubclass(kind, td.Distribution) for kind in set(map(type, leaves))):
+        return leaves
     flat: list[Any] = []
-    for leaf in nest.flatten(nests):
+    for leaf in leaves:
         if isinstance(leaf, td.Distribution):
             flat += flatten_params(_parameters(leaf))
         else:

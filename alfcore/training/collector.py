@@ -13,6 +13,7 @@ from alfcore.distributions import RandomActions
 from alfcore.environments import AlfEnvironment
 from alfcore.environments.base import NotResumableError
 from alfcore.environments.functional import FunctionalBatch, World
+from alfcore.environments.gym_wrapper import DrivenEnvironment
 from alfcore.nest import Nest
 from alfcore.nest.structure import Packer
 from alfcore.networks.network import device_of, mode
@@ -56,7 +57,9 @@ class Collector:
             runs += [rules.reset, rules.step, rules.observe, rules.info]
         self._step = self._act_and_advance if self._functional else self._act
         self._random_actions = RandomActions(algorithm.observation_spec, algorithm.action_spec)
-        self.act = Compiled(self._step, algorithm, name, runs, enabled)
+        # Our adapter casts every step to its specs. A state might change its dtype.
+        steady = isinstance(env, DrivenEnvironment) and not nest.flatten(algorithm.state_spec)
+        self.act = Compiled(self._step, algorithm, name, runs, enabled, steady)
         self._pack_row: Packer | None = None
         self.restart()
 

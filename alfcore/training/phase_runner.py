@@ -103,7 +103,9 @@ class PhaseRunner:
         reading += [phase.preprocess] * isinstance(phase.source, Replay)
         writing = [phase.after_update, *(rule.apply for rule in rules)]
         self.find = Compiled(self._find, algorithm, name, reading, compile)
-        self.apply = Compiled(self._apply, algorithm, f"The update after {name}", writing, compile)
+        self.apply = Compiled(
+            self._apply, algorithm, f"The update after {name}", writing, compile, steady=True
+        )
 
     def run(self, experience: Experience, random: np.random.Generator) -> dict[str, float]:
         phase = self.phase

@@ -111,12 +111,12 @@ class Graph:
         written = [(position, used.index(position)) for position in self.written]
 
         def run(inputs: list[Tensor]) -> list[Tensor]:
-            packed = [inputs[position].contiguous() for position in used]
+            packed = list(map(Tensor.contiguous, map(inputs.__getitem__, used)))
             known = [*inputs, *kernel[0](packed.copy())]
             for position, packed_at in written:
                 if packed[packed_at] is not inputs[position]:
                     inputs[position].copy_(packed[packed_at])
-            return [known[position] for position in outputs]
+            return list(map(known.__getitem__, outputs))
 
         return run
 

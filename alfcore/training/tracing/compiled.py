@@ -5,6 +5,7 @@ import time
 import traceback
 import warnings
 from collections.abc import Callable, Sequence
+from itertools import compress
 from pathlib import Path
 from typing import Any
 
@@ -47,6 +48,7 @@ class Compiled:
         name: What a warning calls the function.
         runs: The user's functions and objects that it runs, which are watched for frozen values.
         enabled: Whether to compile. A function in `runs` that is marked `@eager` turns it off.
+        steady: Between two calls of `refresh` the arguments keep their form, so it is checked once.
     """
 
     def __init__(
@@ -56,7 +58,10 @@ class Compiled:
         name: str,
         runs: Sequence[Any],
         enabled: bool,
+        steady: bool = False,
     ) -> None:
+        self._steady = steady
+        self._latest: tuple[_Program, list[bool]] | None = None
         self.name, self.seconds = name, 0.0
         self.enabled = enabled and not any(getattr(part, "is_eager", False) for part in runs)
         self._function, self._module, self._runs = function, module, runs
@@ -71,6 +76,7 @@ class Compiled:
 
     def refresh(self) -> None:
         """Pick up the tensors that the module holds now, and go eager if a Python value changed."""
+        self._latest = None
         if not self.enabled:
             return
         self._tensors = self._weights.read()
@@ -96,7 +102,9 @@ class Compiled:
     def __call__(self, *arguments: Nest) -> Nest:
         if not (self.enabled and self._has_run):
             return self._call_eagerly(arguments)
-        tensors = flatten_params(arguments)
+        tensors = leaves = flatten_params(arguments)
+        if self._latest:
+            return self._latest[0]([*compress(leaves, self._latest[1]), *self._tensors])
         try:
             signature: tuple[Any, ...] = tuple(map(_form, tensors))
         except AttributeError:  # values other than tensors are constants of the graph
@@ -111,6 +119,8 @@ class Compiled:
                 self._give_up(_reason(error))
                 return self._call_eagerly(arguments)
         self.ran_eagerly = False
+        if self._steady:
+            self._latest = program, [isinstance(leaf, Tensor) for leaf in leaves]
         return program(tensors + self._tensors)
 
     def _call_eagerly(self, arguments: Nest) -> Nest:
