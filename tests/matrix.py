@@ -43,7 +43,7 @@ ACTIONS = {
     "continuous": (_NUMBERS, None),
     "mixed": ({"choice": _CHOICE, "numbers": _NUMBERS}, {"choice": TensorSpec(4, torch.bool)}),
 }
-MEMORIES = [None, "lstm", "gru"]
+MEMORIES = [None, "lstm"]
 
 
 class Cell(NamedTuple):
@@ -101,8 +101,9 @@ def page(supported):
     columns = [("observation", name) for name in OBSERVATIONS] + [
         ("action", name) for name in ACTIONS
     ]
-    columns += [("masked", True), *(("memory", name) for name in MEMORIES if name)]
-    titles = ["masks" if value is True else f"{value} {axis}" for axis, value in columns]
+
+    titles = [*(f"{value} {axis}" for axis, value in columns), "masks", "memory"]
+    columns += [("masked", True), ("memory", "lstm")]
     lines = ["| | " + " | ".join(titles) + " |", "|---" * (len(columns) + 1) + "|"]
     for name, kind in ALGORITHMS.items():
         own = [cell for cell in supported if cell.algorithm == name]
