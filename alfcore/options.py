@@ -49,7 +49,7 @@ class Range:
 
     def __str__(self) -> str:
         if self.high < math.inf:
-            return f"from {self.low} to {self.high}"
+            return f"from {'above ' * self.excludes_low}{self.low} to {self.high}"
         return f"above {self.low}" if self.excludes_low else f"of at least {self.low}"
 
 

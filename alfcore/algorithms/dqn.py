@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from alfcore import nest
-from alfcore.algorithms.off_policy import OffPolicy
+from alfcore.algorithms.off_policy import OffPolicy, Rate
 from alfcore.distributions import Categorical, get_mode
 from alfcore.distributions.uniform import RandomActions
 from alfcore.nest import Nest
@@ -31,7 +31,7 @@ class DQN(OffPolicy):
     updates_per_step: Positive | None = 0.25
     """Updates for each transition that is collected."""
     n_step: Count = 3
-    target_rate: Fraction = 0.02
+    target_rate: Rate = 0.02
     epsilon: Scheduled = Scheduled(LinearSchedule(1.0, 0.02, until=0.15), Fraction)
     """The chance of a random legal action."""
     huber_delta: Positive | None = None

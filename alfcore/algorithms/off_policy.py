@@ -2,7 +2,7 @@
 
 import abc
 from collections.abc import Mapping, Sequence
-from typing import Any, ClassVar, Literal
+from typing import Annotated, Any, ClassVar, Literal
 
 import torch
 from torch import Tensor, nn
@@ -14,9 +14,11 @@ from alfcore.nest import Nest
 from alfcore.networks import ActionValues, EncodingNetwork, Network, Percept, Target
 from alfcore.networks.layers import Activation
 from alfcore.networks.network import mode
-from alfcore.options import Count, Fraction, NonNegative, Positive, Whole
+from alfcore.options import Count, NonNegative, Positive, Range, Whole
 from alfcore.steps import Experience, TimeStep
 from alfcore.updates import LinearSchedule, Phase, Replay, Scheduled
+
+Rate = Annotated[float, Range(0, 1, excludes_low=True)]
 
 
 class Transitions:
@@ -89,7 +91,7 @@ class OffPolicy(ModelFree):
     """Steps with random legal actions, before the first update."""
     n_step: Count = 1
     """Rewards that a target adds up before it bootstraps."""
-    target_rate: Fraction = 0.005
+    target_rate: Rate = 0.005
     """How far the target networks move towards the trained ones; 1 is a hard copy."""
     target_period: Count = 1
     """Updates between those moves."""

@@ -10,7 +10,7 @@ import torch
 from alfcore import nest
 from alfcore.data.sampler import Draw, Sampler
 from alfcore.data.stores import Array
-from alfcore.options import Count, Fraction, resolve_options
+from alfcore.options import Count, Fraction, check_option, resolve_options
 from alfcore.steps import Experience, StepType
 
 
@@ -34,6 +34,7 @@ class Hindsight:
     """Goals come from at most this many steps later."""
 
     def __post_init__(self) -> None:
+        check_option("compute_reward", self.compute_reward, Callable[..., Any])
         resolve_options(Hindsight, {k: v for k, v in vars(self).items() if k != "compute_reward"})
 
     def relabel(
@@ -84,8 +85,8 @@ class Hindsight:
 
 def _each(function: Callable[..., Any], name: str, achieved: Array, desired: Array) -> Array:
     values = np.asarray(function(achieved, desired, {}))
-    if values.shape[:1] != achieved.shape[:1]:
+    if values.size != len(achieved):
         raise ValueError(
             f"{name} must give one value for each of {len(achieved)} goals, not {values.shape}."
         )
-    return values
+    return values.ravel()

@@ -23,7 +23,7 @@ class Draw(NamedTuple):
 class Sampler:
     """Draws windows of `burn_in + window + lookahead` rows, of which the middle ones are trained.
 
-    A window never spans the write head, and its first trained row is never LAST. One that crosses
+    A window never spans the write head, and always has a step to train on. One that crosses
     an episode's end goes on with the next, whose FIRST step resets memory and cuts returns.
 
     Args:
@@ -126,6 +126,8 @@ class Sampler:
         return range(first, self.ring.stop - len(self._rows) + 1, self._stride)
 
     def _can_start(self, starts: Array, columns: Array) -> Array:
+        if self._stride > 1 and self.window > 1:  # no other window may cover its later rows
+            return np.ones(len(starts), bool)
         step_types = self.ring.step_types(starts + self.burn_in, columns)
         return step_types == StepType.FIRST if self._whole_episodes else step_types != StepType.LAST  # type: ignore[no-any-return]
 

@@ -51,8 +51,10 @@ class FrameStore(Store):
     """
 
     def __init__(self, like: Array, height: int, axis: int, name: str) -> None:
-        if not -like.ndim + 2 <= axis < like.ndim - 2:
-            raise ValueError(f"{name} has shape {like.shape[2:]}, and so no axis {axis} to stack.")
+        if axis not in range(2 - like.ndim, like.ndim - 2):
+            raise ValueError(
+                f"{name} has shape {like.shape[2:]}, and so no axis {axis!r} to stack."
+            )
         super().__init__(np.zeros(like.shape[:2], np.int64), height)
         self._axis, self._name = axis % (like.ndim - 2), name
         stack = np.moveaxis(like, 2 + self._axis, 2)[0, 0]

@@ -14,7 +14,7 @@ from alfcore.environments import RandomAlfEnvironment
 from alfcore.nest import Nest
 from alfcore.seeding import seeded
 from alfcore.specs import ActionMasks, sample_from_spec
-from alfcore.specs.distribution_spec import map_params
+from alfcore.specs.distribution_spec import flatten_params, map_params, params_packer
 from alfcore.steps import Experience, StepType, valid_mask
 from alfcore.testing.assertions import difference, failing, require, require_same
 from alfcore.testing.learning import AlgorithmFactory
@@ -23,7 +23,7 @@ from alfcore.training.tracing.backend import interpreting
 from alfcore.training.tracing.watch import Watch
 from alfcore.updates import Phase, Replay, set_progress
 
-_ROWS, _LENGTH, _STEPS = 3, 8, 60
+_ROWS, _LENGTH, _STEPS, _LONGEST_EPISODE = 3, 8, 60, 5
 
 
 class Subject:
@@ -37,7 +37,7 @@ class Subject:
             batch_size=_ROWS,
             seed=0,
             end_probability=0.15,
-            max_duration=5,
+            max_duration=_LONGEST_EPISODE,
         )
         self.algorithm = make(observation_spec, action_spec)
         self.name, self.phases = type(self.algorithm).__name__, self.algorithm.phases()
@@ -92,7 +92,9 @@ def _miniature(phase: Phase) -> Phase:
     changes = {"length": _LENGTH, "batch_size": 12, "window": min(source.window or 4, 4)}
     if isinstance(source, Replay):
         changes |= {"warmup": 10, "updates_per_step": 0.1, "capacity": 600}
-        changes |= {"window": source.window} if source.whole_episodes else {}
+        changes |= {"burn_in": min(source.burn_in, 2), "frame_stacks": None}
+        changes |= {"state_stride": source.state_stride and min(source.state_stride, 2)}
+        changes |= {"window": _LONGEST_EPISODE} if source.whole_episodes else {}
     else:
         changes |= {"epochs": 1} | ({} if source.batch_size else {"batch_size": None})
     return dataclasses.replace(phase, source=dataclasses.replace(source, **changes), every=1)
@@ -134,6 +136,7 @@ def _check_episodes(subject: Subject) -> None:
         require_same(
             results[0][:kept], results[1][:kept], f"{message} depends on the state. Field", 1e-6
         )
+    _check_next_episode(subject, experience)
     later = map_params(lambda leaf: leaf[1:], experience)
     require_same(
         subject.losses(_with_other_observation(subject, later, 0)),
@@ -158,6 +161,21 @@ def _check_truncation(subject: Subject) -> None:
         subject.losses(_with_other_observation(subject, terminated, 1)),
         expected,
         f"{subject.name} bootstraps past a termination: its losses depend on what follows it.",
+        1e-5,
+    )
+
+
+def _check_next_episode(subject: Subject, experience: Experience) -> None:
+    """Train on row 0 alone, whose episode ends at row 1, and replace all that follows."""
+    rows = torch.arange(len(experience.valid))
+    experience = experience._replace(valid=experience.valid & (rows == 0)[:, None])
+    other = subject.experience()._replace(valid=experience.valid)
+    leaves = nest.where(rows < 2, flatten_params(experience), flatten_params(other))
+    require_same(
+        subject.losses(params_packer(experience)(iter(leaves))),
+        subject.losses(experience),
+        f"{subject.name} leaks across episodes: its losses depend on the episode after. Bootstrap "
+        "from the LAST step, and add no reward past it.",
         1e-5,
     )
 
@@ -194,8 +212,11 @@ def _check_gradients(subject: Subject) -> None:
     named = {name: p for name, p in subject.algorithm.named_parameters() if p.requires_grad}
     before = {name: parameter.detach().clone() for name, parameter in named.items()}
     with failing(f"{subject.name} does not train:"):
-        subject.train(debug=True)
-    idle = [name for name, parameter in named.items() if torch.equal(parameter, before[name])]
+        run = subject.train(debug=True)
+    require(run.learner.updates, f"{subject.name} made no update in {_STEPS} steps.")
+    # By layer, as a bias before a BatchNorm rightly has a gradient of 0.
+    moved = {n.rpartition(".")[0] for n, p in named.items() if not torch.equal(p, before[n])}
+    idle = [name for name in named if name.rpartition(".")[0] not in moved]
     require(not idle, f"Training {subject.name} leaves {idle} as they were. Their gradient is 0.")
 
 

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from alfcore.data import Ring, Sampler
+from alfcore.data.sampler import Draw
 from alfcore.specs.distribution_spec import flatten_params, params_packer
 from alfcore.steps import Experience
 from alfcore.training.checks import require_batch
@@ -96,8 +97,10 @@ class ReplayFeed:
 
     def report(self, priorities: Tensor) -> None:
         """New priorities for the windows of the latest batch."""
-        joined = self._ranks.side_by_side([priorities[None]])[0][0]
-        self.sampler.update(self._latest, joined.numpy(force=True))
+        joined = self._ranks.side_by_side([priorities[None]])[0][0].numpy(force=True)
+        draw, valid = self._latest
+        judged = valid.any(0).numpy()  # a new goal can leave a window without a valid step
+        self.sampler.update(Draw(*(field[judged] for field in draw)), joined[judged])
 
     def state_dict(self) -> Any:
         return {"owed": self._owed, "waited": self._waited}
@@ -114,10 +117,10 @@ class ReplayFeed:
         draw = self.sampler.draw(own * ranks.size, random, float(source.priority_beta))
         if draw is None:
             return []
-        self._latest = draw
         batch = self.sampler.read(draw)
         if source.hindsight:
             batch = source.hindsight.relabel(batch, self.sampler, draw, random)
+        self._latest = draw, batch.valid
         # [W, ranks * count * N] -> count contiguous batches of [W, N]
         each = (
             leaf.unflatten(1, (ranks.size, count, self._share))[:, ranks.rank]

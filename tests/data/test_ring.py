@@ -47,14 +47,14 @@ def test_no_window_spans_the_write_head(priorities, random):
     assert min(seen.values()) > 70
 
 
-def test_windows_start_on_transitions_and_on_stored_states(random):
+def test_windows_start_on_stored_states(random):
     ring = Ring(9, state_stride=2)
     ring.add(rows(range(14), [1] * 9 + [2, 0, 1, 1, 1]))
     sampler = Sampler(ring, 2, burn_in=1)
-    assert set(windows(sampler, random)) == {(6, 7, 8, 9), (10, 11, 12, 13)}
+    assert set(windows(sampler, random)) == {(6, 7, 8, 9), (8, 9, 10, 11), (10, 11, 12, 13)}
     batch = sampler.read(sampler.draw(20, random))
     assert_close(batch.state, batch.time_step.observation[:1])
-    assert batch.valid.all(1).tolist() == [False, True, True, False]
+    assert batch.valid.any(1).tolist() == [False, True, True, False]
     (bare := Ring(9, state_stride=None)).add(rows(range(1, 4)))
     assert bare.read(np.array([[1]]), np.array([0])).state.tolist() == [[0]]
 

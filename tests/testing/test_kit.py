@@ -61,6 +61,14 @@ class NeverTerminating(DQN):
         )
 
 
+class FromTheReset(DQN):
+    def transitions(self, experience):
+        steps = experience.time_step
+        following = nest.map_structure(lambda leaf: leaf.roll(-1, 0), steps.observation)
+        seen = nest.where(steps.is_last(), following, steps.observation)
+        return super().transitions(experience._replace(time_step=steps._replace(observation=seen)))
+
+
 class Unmasked(DQN):
     def rollout_step(self, time_step, state):
         step = super().rollout_step(time_step, state)
@@ -84,6 +92,11 @@ class Idle(A2C):
     def build(self):
         super().build()
         self.spare = nn.Linear(1, 1)
+
+
+class Muted(Idle):
+    def loss(self, experience, estimates):
+        return super().loss(experience, estimates).with_losses(no=0 * self.spare(torch.ones(1))[0])
 
 
 class Branching(A2C):
@@ -118,6 +131,8 @@ class Backwards(A2C):
         (Clipping, "writes to an argument.*time_step.reward"),
         (Terminating, "treats truncation as termination"),
         (NeverTerminating, "bootstraps past a termination"),
+        (FromTheReset, "losses depend on the episode after"),
+        (Muted, r"leaves \['spare.weight', 'spare.bias'\] as they were"),
         (Unmasked, "rollout_step ignores action_mask"),
         (partial(A2C, memory=Leaky), "rollout_step leaks across episodes"),
         (partial(DQN, memory=LeakyInTraining), "losses depend on the episode before"),
@@ -143,6 +158,11 @@ def test_sound_algorithms_pass():
     testing.check_algorithm(Reinforce, *SPECS, skip=["truncation", "learning"])
     with pytest.raises(ValueError, match="Did you mean 'masks'"):
         testing.check_algorithm(PPO, skip=["mask"])
+
+
+def test_long_windows_and_frame_stacks_raise_no_false_alarm():
+    options = {"burn_in": 40, "sequence_length": 80, "n_step": 5, "frame_stacks": {"seen": 0}}
+    testing.check_algorithm(partial(DQN, memory="gru", **options), *SPECS, skip=["learning"])
 
 
 class OutOfBounds(Counter):

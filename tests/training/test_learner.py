@@ -151,7 +151,7 @@ def test_losses_are_weighted_means_over_valid_steps():
         TimeStep(), valid=torch.tensor([[True, True, False]]), weight=torch.tensor([[1, 0.5, 1]])
     )
     step = AlgStep(info=LossInfo({"each": values, "whole": torch.tensor(7.0)}, {"each": values}))
-    assert reduce(step, batch) == ({"each": 1.5, "whole": 7}, {"each": 2.5})
+    assert reduce(step, batch)[:2] == ({"each": 1.5, "whole": 7}, {"each": 2.5})
     assert reduce(step, batch._replace(valid=batch.valid & False)).losses["each"] == 0
 
 

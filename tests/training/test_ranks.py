@@ -13,7 +13,7 @@ from torch import nn
 
 import alfcore
 from alfcore import nest
-from alfcore.algorithms import PPO
+from alfcore.algorithms import DQN, PPO, TRPO
 from alfcore.specs.distribution_spec import flatten_params, params_packer
 from alfcore.storage import files
 from alfcore.training import Collector, Learner, ResumeWarning
@@ -21,7 +21,7 @@ from alfcore.training.ranks import connect
 from alfcore.training.reporting import read_metrics
 from examples.cue_task import CueTask
 from tests.processes import SMALL, finish, has_records, start, wait_for, weights
-from tests.toys import assert_close, build, small_ppo, stop_at, trained
+from tests.toys import assert_close, build, small, small_ppo, stop_at, trained
 
 TORCHRUN = [
     "-m",
@@ -37,32 +37,42 @@ def on_two_ranks(job, folder):
     return [files.load(folder / f"rank{rank}") for rank in range(2)]
 
 
-def one_iteration(ranks):
+MAKERS = {
+    "ppo": partial(small_ppo, sequence_length=2, batch_size=10),
+    "trpo": partial(build, TRPO, hidden_sizes=[8], memory_size=8, epochs=1, damping=10),
+    "dqn": partial(small, DQN, priorities="proportional", batch_size=16, burn_in=1),
+}
+
+
+def iterations(ranks):
+    return {name: one_iteration(ranks, name) for name in MAKERS}
+
+
+def one_iteration(ranks, name):
     """Learn from the experience of these ranks, whose numbers of valid steps differ."""
     parts = []
     for rank in ranks:
         torch.manual_seed(rank)
-        env = alfcore.make_env(
-            CueTask, 3, seed=3 * rank, env_kwargs={"length": 6}, max_episode_steps=2 + 9 * rank
-        )
-        agent = small_ppo(env, memory="gru", sequence_length=2, batch_size=10, learning_rate=0.01)
+        source = "CartPole-v1" if name == "dqn" else CueTask
+        env = alfcore.make_env(source, 3, seed=3 * rank, max_episode_steps=2 + 9 * rank)
+        agent = MAKERS[name](env, memory="gru", learning_rate=0.01)
         parts.append(Collector(agent, env).collect(8))
     columns = zip(*map(flatten_params, parts), strict=True)
-    metrics = torch.manual_seed(7) and Learner(agent).learn(
-        params_packer(parts[0])(torch.cat(c, 1) for c in columns)
-    )
+    torch.manual_seed(7)
+    metrics = Learner(agent).learn(params_packer(parts[0])(torch.cat(c, 1) for c in columns))
+    assert metrics
     return {"weights": agent.state_dict(), "metrics": nest.map_structure(torch.tensor, metrics)}
 
 
 def update(folder):
     connect(60)
-    return one_iteration([int(os.environ["RANK"])])
+    return iterations([int(os.environ["RANK"])])
 
 
 def test_their_update_is_one_ranks_on_the_joined_batch(tmp_path):
     first, second = on_two_ranks(update, tmp_path)
     assert_close(first, second)
-    assert_close(first, files.loads(files.dumps(one_iteration([0, 1]))), 1e-5)
+    assert_close(first, files.loads(files.dumps(iterations([0, 1]))), 1e-4)
 
 
 def solve(folder):

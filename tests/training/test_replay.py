@@ -154,6 +154,18 @@ def test_with_a_ring_that_has_wrapped_a_resumed_run_is_the_same_run(
     assert_close(weights(tmp_path), dict(run().algorithm.state_dict()))
 
 
+def test_a_goal_that_leaves_nothing_to_learn_does_not_bar_its_window():
+    make = partial(small, DQN, hindsight=HINDSIGHT, priorities="proportional", batch_size=64)
+    [runner] = trained(partial(BitFlip, 3), make, 100).learner.runners
+    values = runner.feed.sampler.state_dict()["priorities"]["values"]
+    assert values[values > 0].min() > 1e-5
+
+
+def test_a_stride_in_step_with_the_episodes_still_trains():
+    make = partial(small, DQN, memory="gru", state_stride=5, burn_in=4)
+    assert trained(partial(Counter, 4), make, 100).learner.updates > 15
+
+
 def test_the_replay_can_be_left_out_and_no_policy_reads_it(tmp_path):
     make = partial(small, DQN, hindsight=Hindsight(lambda *goals: BitFlip.compute_reward(*goals)))
     run = partial(trained, BitFlip, make, 200, run_dir=tmp_path, resume="auto", log_every=1)
