@@ -1,4 +1,4 @@
-"""Keeps a run in its directory: takes it up from there, and writes its metrics and checkpoints."""
+"""Keeps a run in its directory: its lock, its metrics and its checkpoints."""
 
 import contextlib
 import math
@@ -8,22 +8,15 @@ from collections.abc import Mapping
 from types import SimpleNamespace
 from typing import Any, Self
 
-from alfcore.environments.base import NotResumableError
 from alfcore.options import suggest
-from alfcore.seeding import derive_seed
 from alfcore.storage import UnreadableFileError
 from alfcore.training import reporting
 from alfcore.training.ranks import Ranks
 from alfcore.training.run import Run
-from alfcore.training.saving.config import differences, make_config
+from alfcore.training.saving.config import make_config
 from alfcore.training.saving.directory import RunDirectory, Which
-from alfcore.training.saving.references import NeedsCodeError, describe, rebuild
+from alfcore.training.saving.restoring import checkpoint_of, restore
 from alfcore.training.saving.saved import SavedRun
-from alfcore.updates.schedules import dials_of
-
-# Changing these leaves the weights as they would have been.
-_HARMLESS = ("run.progress", "environment.seed", "environment.timeout", "specs.")
-_SAME_EPISODES = ("environment.workers", "environment.start_method")
 
 
 class ResumeWarning(UserWarning):
@@ -119,31 +112,10 @@ class Keeper:
             )
 
     def _take_up(self, saved: SavedRun) -> None:
-        run, state = self._run, saved.contents["state"]
-        saved.agent(run.algorithm)
-        changed = differences(saved.config, self._config)
-        changed = {path: pair for path, pair in changed.items() if not path.startswith(_HARMLESS)}
-        notes = [f"{path} was {was}, and is {now}" for path, (was, now) in changed.items()]
-        # What a callback has ended stays ended, until the call asks for something else.
-        run.is_stopped = (
-            saved.contents["is_stopped"] and not {"run.steps", "run.callbacks"} & changed.keys()
-        )
-        if saved.steps < run.total_steps and not run.is_stopped:
-            notes += self._continue_episodes(state["ranks"], list(changed))
-        run.load_state_dict(state)
-        self._replay = saved.contents.get("replay")
-        if run.learner.ring is not None and run.steps and not run.is_done:
-            notes += self._restore_replay()
-        notes += self._restore_callbacks_work(saved.contents, list(changed))
+        run, self._replay = self._run, saved.contents.get("replay")
+        notes = restore(run, saved, self._config, self._options, self._directory.shelf)
         records = reporting.read_metrics(self._directory.metrics)
         run.history = [record for record in records if record["steps"] <= run.steps]
-        if not run.is_done and run.total_steps > run.horizon:
-            dials = dials_of(run.algorithm).items()
-            ends = [f"{name} at {d.setting(1.0):g}" for name, d in dials if callable(d.setting)]
-            notes += [
-                f"schedules end at step {run.horizon:,} and then hold {', '.join(ends)}; to "
-                f"stretch them, give horizon={run.total_steps} or --horizon {run.total_steps}"
-            ] * bool(ends)
         with contextlib.suppress(FileNotFoundError, UnreadableFileError):
             best = self._directory.load("best")["record"]
             if self._which == "latest" or best["steps"] <= run.steps:  # or it is abandoned too
@@ -152,70 +124,8 @@ class Keeper:
             lines = "".join(f"\n- {note}" for note in notes)
             self._warn(f"Resuming {self._directory.name} at step {run.steps:,}:{lines}")
 
-    def _continue_episodes(self, states: list[Any], changed: list[str]) -> list[str]:
-        run, obstacle = self._run, None
-        try:
-            if len(states) != self._ranks.size:
-                raise NotResumableError("the number of ranks has changed")
-            is_known = "environment" not in changed  # or one of the two has no recipe
-            for path in changed:
-                if is_known and path.startswith("environment.") and path not in _SAME_EPISODES:
-                    raise NotResumableError(f"{path} has changed")
-            run.collector.load_state_dict(states[run.rank]["collector"])
-        except NotResumableError as error:
-            obstacle = str(error)
-            run.collector.env.seed(derive_seed(self._options.seed, run.rank, self._saved.steps))  # type: ignore[union-attr]
-            run.collector.restart()
-        obstacles = dict.fromkeys(filter(None, self._ranks.gather(obstacle)))
-        return [f"new episodes start, so it is not exactly the same run: {o}" for o in obstacles]
-
-    def _restore_replay(self) -> list[str]:
-        run, replay = self._run, self._replay if self._options.save_replay else None
-        try:
-            if run.learner.load_replay(replay, self._directory.shelf, run.collector.example()):
-                return []
-        except (UnreadableFileError, FileNotFoundError) as error:
-            error.add_note(
-                "To go on without the replay, give save_replay=False or --no-save-replay."
-            )
-            raise
-        why = "its rows have changed" if replay else "it was left out"
-        return [f"the replay starts empty, as {why}; updates wait for it to fill"]
-
-    def _restore_callbacks_work(self, contents: dict[str, Any], changed: list[str]) -> list[str]:
-        """Their own state, and the scheduled options that they have assigned."""
-        notes, callbacks, dials = [], self._stateful_callbacks(), dials_of(self._run.algorithm)
-        for name, state in contents["callbacks"].items():
-            if name in callbacks:
-                callbacks[name].load_state_dict(state)
-            else:
-                notes.append(f"no callback takes up the saved state of {name}")
-        for name, setting in contents["assigned"].items():
-            try:
-                if f"options.{name}" not in changed:
-                    dials[name].setting, dials[name].is_reassigned = rebuild(setting, False), True
-            except NeedsCodeError:
-                notes.append(f"{name} was assigned a function, which is not restored")
-        return notes
-
-    def _stateful_callbacks(self) -> dict[str, Any]:
-        """By class, and by number among those of their class."""
-        stateful = [
-            callback for callback in self._options.callbacks if hasattr(callback, "state_dict")
-        ]
-        kinds = [type(callback).__name__ for callback in stateful]
-        return {f"{kind} {kinds[: i + 1].count(kind)}": stateful[i] for i, kind in enumerate(kinds)}
-
     def _checkpoint(self) -> dict[str, Any]:
-        run, dials = self._run, dials_of(self._run.algorithm)
-        return {
-            "config": self._config,
-            "state": run.state_dict(),
-            "is_stopped": run.is_stopped,
-            "record": run.metrics if run.history else {},
-            "assigned": {n: describe(d.setting) for n, d in dials.items() if d.is_reassigned},
-            "callbacks": {n: c.state_dict() for n, c in self._stateful_callbacks().items()},
-        }
+        return checkpoint_of(self._run, self._config, self._options.callbacks)
 
     def _report(self, record: Mapping[str, float]) -> None:
         for write in self._writers:

@@ -1,0 +1,91 @@
+"""An algorithm as the checks see it."""
+
+import dataclasses
+from typing import Any
+
+import torch
+
+from alfcore.environments import RandomAlfEnvironment
+from alfcore.nest import Nest
+from alfcore.seeding import seeded
+from alfcore.specs.distribution_spec import map_params
+from alfcore.steps import Experience, StepType, valid_mask
+from alfcore.testing.learning import AlgorithmFactory
+from alfcore.training import Collector, Run, losses, train
+from alfcore.updates import Phase, Replay
+
+ROWS, _LENGTH, STEPS, _LONGEST_EPISODE = 3, 8, 60, 5
+
+
+class Subject:
+    """An algorithm whose phases are made small, in an environment of noise."""
+
+    def __init__(self, make: AlgorithmFactory, observation_spec: Nest, action_spec: Nest) -> None:
+        self._arguments = make, observation_spec, action_spec
+        self.env = RandomAlfEnvironment(
+            observation_spec,
+            action_spec,
+            batch_size=ROWS,
+            seed=0,
+            end_probability=0.15,
+            max_duration=_LONGEST_EPISODE,
+        )
+        self.algorithm = make(observation_spec, action_spec)
+        self.name, self.phases = type(self.algorithm).__name__, self.algorithm.phases()
+        small = list(map(_miniature, self.phases))
+        vars(self.algorithm)["phases"] = lambda: small
+
+    def another(self) -> "Subject":
+        return Subject(*self._arguments)
+
+    def train(self, **options: Any) -> Run:
+        settings: dict[str, Any] = {"compile": False, "progress": False, "log_every": 1}
+        return train(self.algorithm, self.env, STEPS, **settings | options)
+
+    def experience(self) -> Experience:
+        """Long enough for any phase, and with an episode that ends at row 1 in every column."""
+        length = max(_LENGTH, *(getattr(phase.source, "lookahead", 0) + 4 for phase in self.phases))
+        experience = Collector(self.algorithm, self.env).collect(length)
+        step_type = torch.full_like(experience.time_step.step_type, StepType.MID)
+        step_type[0], step_type[1], step_type[2] = StepType.FIRST, StepType.LAST, StepType.FIRST
+        steps = experience.time_step._replace(
+            step_type=step_type, discount=torch.ones(step_type.shape)
+        )
+        return experience._replace(time_step=steps, valid=valid_mask(step_type))
+
+    def steps_of(self, phase: Phase, experience: Experience) -> tuple[Experience, Nest]:
+        """The arguments of a phase's step."""
+        if isinstance(phase.source, Replay):
+            trained = (
+                torch.arange(len(experience.valid)) < len(experience.valid) - phase.source.lookahead
+            )
+            experience = experience._replace(valid=experience.valid & trained[:, None])
+        with torch.no_grad():
+            batch = phase.preprocess(experience) if phase.preprocess else experience
+        stored = map_params(lambda leaf: leaf[0], batch.state)
+        return batch, self.algorithm.initial_train_state(stored, ROWS)
+
+    def losses(self, experience: Experience) -> dict[str, Any]:
+        """Those of all phases, on the same noise at each call."""
+        found = {}
+        for phase in self.phases:
+            with seeded(0), torch.no_grad():
+                batch, state = self.steps_of(phase, experience)
+                rows = len(batch.valid) - getattr(phase.source, "lookahead", 1)
+                found[phase.name or "loss"] = losses.reduce(
+                    phase.step(batch, state), batch, rows
+                ).losses
+        return found
+
+
+def _miniature(phase: Phase) -> Phase:
+    source: Any = phase.source
+    changes = {"length": _LENGTH, "batch_size": 12, "window": min(source.window or 4, 4)}
+    if isinstance(source, Replay):
+        changes |= {"warmup": 10, "updates_per_step": 0.1, "capacity": 600}
+        changes |= {"burn_in": min(source.burn_in, 2), "frame_stacks": None}
+        changes |= {"state_stride": source.state_stride and min(source.state_stride, 2)}
+        changes |= {"window": _LONGEST_EPISODE} if source.whole_episodes else {}
+    else:
+        changes |= {"epochs": 1} | ({} if source.batch_size else {"batch_size": None})
+    return dataclasses.replace(phase, source=dataclasses.replace(source, **changes), every=1)

@@ -1,0 +1,123 @@
+"""Bringing a new run to the state of a saved one, with a note on all that is not the same."""
+
+from collections.abc import Iterator, Sequence
+from types import SimpleNamespace
+from typing import Any
+
+from alfcore.environments.base import NotResumableError
+from alfcore.seeding import derive_seed
+from alfcore.storage import UnreadableFileError
+from alfcore.storage.shelf import Shelf
+from alfcore.training.run import Run
+from alfcore.training.saving.config import Config, differences
+from alfcore.training.saving.references import NeedsCodeError, describe, rebuild
+from alfcore.training.saving.saved import SavedRun
+from alfcore.updates.schedules import dials_of
+
+# Changing these leaves the weights as they would have been.
+_HARMLESS = ("run.progress", "environment.seed", "environment.timeout", "specs.")
+_SAME_EPISODES = ("environment.workers", "environment.start_method")
+
+
+def checkpoint_of(run: Run, config: Config, callbacks: Sequence[Any]) -> dict[str, Any]:
+    """What `restore` reads, apart from the replay. All ranks must call this together."""
+    dials = dials_of(run.algorithm).items()
+    return {
+        "config": config,
+        "state": run.state_dict(),
+        "is_stopped": run.is_stopped,
+        "record": run.metrics if run.history else {},
+        "assigned": {name: describe(dial.setting) for name, dial in dials if dial.is_reassigned},
+        "callbacks": {name: one.state_dict() for name, one in _stateful(callbacks).items()},
+    }
+
+
+def restore(
+    run: Run, saved: SavedRun, config: Config, options: SimpleNamespace, shelf: Shelf
+) -> list[str]:
+    """Load `saved` into a run that was built from `options`, as `config` describes them."""
+    contents = saved.contents
+    saved.agent(run.algorithm)
+    changed = differences(saved.config, config)
+    changed = {path: pair for path, pair in changed.items() if not path.startswith(_HARMLESS)}
+    notes = [f"{path} was {was}, and is {now}" for path, (was, now) in changed.items()]
+    # What a callback has ended stays ended, until the call asks for something else.
+    run.is_stopped = contents["is_stopped"] and changed.keys().isdisjoint(
+        ["run.steps", "run.callbacks"]
+    )
+    goes_on = saved.steps < run.total_steps and not run.is_stopped
+    if goes_on:  # before the run's own state, as an environment may set torch's generator
+        seed = derive_seed(options.seed, run.rank, saved.steps)
+        notes += _episodes(run, contents["state"]["ranks"], list(changed), seed)
+    run.load_state_dict(contents["state"])
+    notes += _callbacks_work(run, contents, options.callbacks, list(changed))
+    if goes_on:
+        notes += _replay(run, contents.get("replay") if options.save_replay else None, shelf)
+        notes += _ended_schedules(run)
+    return notes
+
+
+def _episodes(run: Run, states: list[Any], changed: list[str], seed: int) -> Iterator[str]:
+    ranks, obstacle = run.learner.ranks, None
+    try:
+        if len(states) != ranks.size:
+            raise NotResumableError("the number of ranks has changed")
+        is_comparable = "environment" not in changed  # or one of the two has no recipe
+        for path in changed:
+            if is_comparable and path.startswith("environment.") and path not in _SAME_EPISODES:
+                raise NotResumableError(f"{path} has changed")
+        run.collector.load_state_dict(states[run.rank]["collector"])
+    except NotResumableError as error:
+        obstacle = str(error)
+        run.collector.env.seed(seed)
+        run.collector.restart()
+    for reason in dict.fromkeys(filter(None, ranks.gather(obstacle))):
+        yield f"new episodes start, so it is not exactly the same run: {reason}"
+
+
+def _replay(run: Run, replay: dict[str, Any] | None, shelf: Shelf) -> Iterator[str]:
+    if run.learner.ring is None or not run.steps:
+        return
+    try:
+        is_loaded = run.learner.load_replay(replay, shelf, run.collector.example())
+    except (UnreadableFileError, FileNotFoundError) as error:
+        error.add_note("To go on without the replay, give save_replay=False or --no-save-replay.")
+        raise
+    if not is_loaded:
+        why = "its rows have changed" if replay else "it was left out"
+        yield f"the replay starts empty, as {why}; updates wait for it to fill"
+
+
+def _callbacks_work(
+    run: Run, contents: dict[str, Any], callbacks: Sequence[Any], changed: list[str]
+) -> Iterator[str]:
+    """Their own state, and the scheduled options that they have assigned."""
+    stateful, dials = _stateful(callbacks), dials_of(run.algorithm)
+    for name, state in contents["callbacks"].items():
+        if name in stateful:
+            stateful[name].load_state_dict(state)
+        else:
+            yield f"no callback takes up the saved state of {name}"
+    for name, setting in contents["assigned"].items():
+        try:
+            if f"options.{name}" not in changed:
+                dials[name].setting, dials[name].is_reassigned = rebuild(setting, False), True
+        except NeedsCodeError:
+            yield f"{name} was assigned a function, which is not restored"
+
+
+def _ended_schedules(run: Run) -> Iterator[str]:
+    dials = dials_of(run.algorithm).items()
+    ends = [f"{name} at {dial.setting(1.0):g}" for name, dial in dials if callable(dial.setting)]
+    if ends and run.total_steps > run.horizon:
+        yield (
+            f"schedules end at step {run.horizon:,} and then hold {', '.join(ends)}; to stretch "
+            f"them, give horizon={run.total_steps} or --horizon {run.total_steps}"
+        )
+
+
+def _stateful(callbacks: Sequence[Any]) -> dict[str, Any]:
+    """By class, and by number among those of their class."""
+    stateful = [callback for callback in callbacks if hasattr(callback, "state_dict")]
+    kinds = [type(callback).__name__ for callback in stateful]
+    return {f"{kind} {kinds[: i + 1].count(kind)}": stateful[i] for i, kind in enumerate(kinds)}
