@@ -1,7 +1,7 @@
 import pytest
 
 from alfcore import testing
-from alfcore.testing.contract import Subject
+from alfcore.testing.subject import Subject
 from tests.matrix import CELLS, PAGE, Cell, covering, page
 from tests.toys import assert_same_weights
 

@@ -14,8 +14,9 @@ from alfcore.seeding import seeded
 from alfcore.specs import BoundedTensorSpec, TensorSpec
 from alfcore.testing import probes
 from alfcore.testing.assertions import require
-from alfcore.testing.contract import CHECKS, Subject
+from alfcore.testing.contract import CHECKS
 from alfcore.testing.learning import AlgorithmFactory, check_learns
+from alfcore.testing.subject import Subject
 
 _DISCRETE = BoundedTensorSpec((), torch.int64, 0, 3)
 _CONTINUOUS = BoundedTensorSpec(2, torch.float32, -2, 2)
