@@ -83,7 +83,8 @@ def options_of(owner: Callable[..., Any]) -> dict[str, Option]:
                 default = getattr(owner, name)
                 # A descriptor stands in for its option: it knows what it accepts.
                 options[name] = getattr(default, "option", Option(annotation, default))
-    return options
+    omitted = getattr(owner, "omitted_options", ())
+    return {name: option for name, option in options.items() if name not in omitted}
 
 
 def descriptions_of(owner: Callable[..., Any]) -> dict[str, str]:

@@ -10,9 +10,12 @@ from typing import NamedTuple
 
 import torch
 
-from alfcore.algorithms import UnsupportedSpecError
+from alfcore.algorithms import DIAYN, SAC, MemoryBasedPredictor, UnsupportedSpecError
 from alfcore.cli.train import built_in_algorithms
+from alfcore.options import options_of
 from alfcore.specs import BoundedTensorSpec, TensorSpec
+from alfcore.testing.learning import build
+from alfcore.testing.subject import StillWorld
 
 PAGE = Path(__file__).parents[1] / "docs" / "support.md"
 TEXT = """# Support
@@ -20,7 +23,9 @@ TEXT = """# Support
 {table}
 
 An algorithm takes any combination of its "yes" columns. A "no" is a form that the method itself
-lacks, and is refused at construction with the name of an algorithm that has it.
+lacks, and is refused at construction. MCTS and AlphaZero plan from the whole state, so they need no
+memory; Merlin always has its own. `Agent` is checked with `MemoryBasedPredictor`, `DIAYN` and
+`SAC`.
 
 That makes {count} combinations. `make test-full` runs [`check_algorithm`](testing.md) on each,
 without its learning check. `make test` does so on a set that covers every pair of values.
@@ -43,7 +48,13 @@ ACTIONS = {
     "continuous": (_NUMBERS, None),
     "mixed": ({"choice": _CHOICE, "numbers": _NUMBERS}, {"choice": TensorSpec(4, torch.bool)}),
 }
-MEMORIES = [None, "lstm"]
+MEMORIES = [None, "lstm", "transformer", "external"]
+
+
+def small(kind):
+    options = {"hidden_sizes": [16], "memory_size": 8, "latent_size": 8, "memory_rows": 4}
+    options |= {"simulations": 3, "eval_simulations": 2, "playout_steps": 1}
+    return partial(kind, **{name: v for name, v in options.items() if name in options_of(kind)})
 
 
 class Cell(NamedTuple):
@@ -58,9 +69,11 @@ class Cell(NamedTuple):
 
     @property
     def make(self):
-        return partial(
-            ALGORITHMS[self.algorithm], memory=self.memory, hidden_sizes=[16], memory_size=8
-        )
+        options = {"memory": self.memory} if self.memory else {}
+        if self.algorithm == "agent":
+            parts = {"representation": MemoryBasedPredictor, "reward": DIAYN, "controller": SAC}
+            options |= {name: small(kind) for name, kind in parts.items()}
+        return partial(small(ALGORITHMS[self.algorithm]), **options)
 
     @property
     def specs(self):
@@ -69,7 +82,7 @@ class Cell(NamedTuple):
 
     def refusal(self):
         try:
-            self.make(*self.specs)
+            build(self.make, StillWorld(*self.specs))
         except UnsupportedSpecError as error:
             return str(error)
         return None
@@ -81,6 +94,7 @@ CELLS = [
         Cell, itertools.product(ALGORITHMS, OBSERVATIONS, ACTIONS, [False, True], MEMORIES)
     )
     if not (cell.masked and cell.action == "continuous")  # there is nothing to mask
+    and (not cell.memory or "memory" in options_of(ALGORITHMS[cell.algorithm]))
 ]
 
 
@@ -107,6 +121,7 @@ def page(supported):
     lines = ["| | " + " | ".join(titles) + " |", "|---" * (len(columns) + 1) + "|"]
     for name, kind in ALGORITHMS.items():
         own = [cell for cell in supported if cell.algorithm == name]
+        own += [own[0]._replace(memory="lstm")] * bool(getattr(kind, "memory", None))
         marks = (
             "yes" if any(getattr(c, axis) == value for c in own) else "no"
             for axis, value in columns

@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 import alfcore
-from examples import bit_flip, cue_task
+from examples import bit_flip, cue_task, skills
 
 ROOT = Path(__file__).parent.parent
 
@@ -32,7 +32,7 @@ def test_a_pages_code_runs_and_its_links_lead_somewhere(page):
         assert (page.parent / target).exists()
 
 
-@pytest.mark.parametrize("example", [bit_flip, cue_task])
+@pytest.mark.parametrize("example", [bit_flip, cue_task, skills])
 def test_an_example_runs(example, capsys):
     example.main()
     assert "success" in capsys.readouterr().out

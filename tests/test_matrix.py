@@ -1,3 +1,5 @@
+import re
+
 import pytest
 
 from alfcore import testing
@@ -11,7 +13,7 @@ LACKS = {
     "ddpg": {"discrete", "multi-discrete", "mixed"},
     "td3": {"discrete", "multi-discrete", "mixed"},
 }
-SUPPORTED = [cell for cell in CELLS if cell.action not in LACKS.get(cell.algorithm, ())]
+SUPPORTED = [cell for cell in CELLS if not LACKS.get(cell.algorithm, set()).intersection(cell)]
 COVERING = covering(SUPPORTED)
 
 
@@ -19,7 +21,7 @@ def test_every_cell_is_built_or_refused_with_a_way_out():
     for cell in CELLS:
         refusal = cell.refusal()
         assert (refusal is None) == (cell in SUPPORTED), cell
-        assert refusal is None or (", but action" in refusal and "Use SAC" in refusal)
+        assert refusal is None or re.search(r", but action.*Use SAC", refusal)
 
 
 def test_the_support_table_is_up_to_date():

@@ -170,3 +170,25 @@ def small(algorithm, env, **options):
     """A small off-policy agent."""
     sizes = {"hidden_sizes": [8], "memory_size": 8, "batch_size": 8, "sequence_length": 4}
     return build(algorithm, env, **sizes | {"warmup_steps": 20, "unroll_length": 8} | options)
+
+
+class Nim:
+    """Take 1, 2 or 3 stones; the last wins. So the right move leaves a multiple of 4."""
+
+    num_actions, max_moves, players = 3, 10, 2
+
+    def __init__(self, stones=10):
+        self.stones, self.turn = stones, 0
+
+    def player(self):
+        return self.turn
+
+    def observation(self):
+        return np.arange(11) == self.stones
+
+    def legal_actions(self):
+        return range(min(self.stones, 3))
+
+    def play(self, action):
+        self.stones, self.turn = self.stones - action - 1, 1 - self.turn
+        return float(self.stones == 0)

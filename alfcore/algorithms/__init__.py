@@ -2,24 +2,43 @@
 
 from alfcore.algorithms.a2c import A2C
 from alfcore.algorithms.actor_critic import ActorCritic
-from alfcore.algorithms.algorithm import Algorithm, UnsupportedSpecError
+from alfcore.algorithms.agent import Agent
+from alfcore.algorithms.algorithm import Algorithm, NeedsModelError, UnsupportedSpecError
+from alfcore.algorithms.alphazero import AlphaZero
 from alfcore.algorithms.ddpg import DDPG, TD3
+from alfcore.algorithms.diayn import DIAYN
 from alfcore.algorithms.dqn import DQN
+from alfcore.algorithms.mcts import MCTS
+from alfcore.algorithms.merlin import Merlin
+from alfcore.algorithms.muzero import MuZero
 from alfcore.algorithms.off_policy import OffPolicy
+from alfcore.algorithms.parts import Part, RewardPart
 from alfcore.algorithms.ppo import PPO
 from alfcore.algorithms.sac import SAC
 from alfcore.algorithms.trpo import TRPO
+from alfcore.algorithms.vae import VAE, MemoryBasedPredictor
 
 __all__ = [
     "A2C",
     "DDPG",
+    "DIAYN",
     "DQN",
+    "MCTS",
     "PPO",
     "SAC",
     "TD3",
     "TRPO",
+    "VAE",
     "ActorCritic",
+    "Agent",
     "Algorithm",
+    "AlphaZero",
+    "MemoryBasedPredictor",
+    "Merlin",
+    "MuZero",
+    "NeedsModelError",
     "OffPolicy",
+    "Part",
+    "RewardPart",
     "UnsupportedSpecError",
 ]

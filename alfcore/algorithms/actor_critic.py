@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 from torch import Tensor
 
 from alfcore import ops
-from alfcore.algorithms.model_free import ModelFree
+from alfcore.algorithms.neural import Neural
 from alfcore.distributions import (
     compute_entropy,
     compute_log_probability,
@@ -40,6 +40,8 @@ class Estimates(NamedTuple):
     value: Any = ()
     features: Any = ()
     """The actor's, for auxiliary losses. They are not stored."""
+    noise: Any = ()
+    """Any that the networks drew, which training needs again."""
 
 
 class Targets(NamedTuple):
@@ -51,7 +53,7 @@ class Targets(NamedTuple):
     """Of the action, under the policy that chose it."""
 
 
-class ActorCritic(ModelFree):
+class ActorCritic(Neural):
     """A subclass defines `policy_loss`, and may extend `loss`."""
 
     gae_lambda: Fraction = 0.95
@@ -76,18 +78,21 @@ class ActorCritic(ModelFree):
             raise ValueError("critic_only needs a separate critic, but share_features is set.")
         super().build()
         self.reward_normalizer = RewardNormalizer(self.gamma) if self.normalize_rewards else None
+        self.build_networks()
+        # A separate critic without state can wait, and judge the whole rollout in one pass.
+        self._values_while_acting = self.share_features or self.memory is not None
+        if self.normalize_rewards:
+            self.state_spec = self.state_spec._replace(running_return=RewardNormalizer.state_spec)
+
+    def build_networks(self) -> None:
         inputs, options = self.percept_spec, self.encoder_options()
         self.actor = ActorDistributionNetwork(
             inputs, self.action_spec, heads=self.heads, ignore=self.critic_only, **options
         )
         self.critic = None if self.share_features else EncodingNetwork(inputs, **options)
         self.value_head = Projection((self.critic or self.actor.encoder).output_spec.numel, (), 1.0)
-        # A separate critic without state can wait, and judge the whole rollout in one pass.
-        self._values_while_acting = self.share_features or self.memory is not None
         self.state_spec = State(
-            self.actor.state_spec,
-            self.critic.state_spec if self.critic else (),
-            RewardNormalizer.state_spec if self.normalize_rewards else (),
+            self.actor.state_spec, self.critic.state_spec if self.critic else ()
         )
 
     def estimate(self, time_step: TimeStep, state: State) -> tuple[Estimates, State]:
@@ -103,15 +108,17 @@ class ActorCritic(ModelFree):
 
     def rollout_step(self, time_step: TimeStep, state: State) -> AlgStep:
         if self._values_while_acting:
-            (policy, value, _), state = self.estimate(time_step, state)
+            (policy, value, _, noise), state = self.estimate(time_step, state)
         else:
-            policy, value = self.actor(self.percept(time_step))[0], ()
+            policy, value, noise = self.actor(self.percept(time_step))[0], (), ()
         if self.reward_normalizer:
             total = self.reward_normalizer.accumulate(
                 self.with_scalar_reward(time_step), state.running_return
             )
             state = state._replace(running_return=total)
-        return AlgStep(sample_action_distribution(policy), state, Estimates(policy, value))
+        return AlgStep(
+            sample_action_distribution(policy), state, Estimates(policy, value, (), noise)
+        )
 
     def predict_step(self, time_step: TimeStep, state: State) -> AlgStep:
         policy, memory = self.actor(self.percept(time_step), state.actor, time_step.is_first())
@@ -120,15 +127,14 @@ class ActorCritic(ModelFree):
         )
 
     def value(self, time_step: TimeStep, state: State) -> Tensor:
+        """The return that the algorithm expects from a step, `[B]`."""
         scale = self.reward_normalizer.returns.deviation if self.reward_normalizer else 1
         return scale * self.estimate(time_step, state)[0].value  # type: ignore[no-any-return]
 
     def preprocess_experience(self, experience: Experience) -> Experience:
-        steps, (policy, value, _) = (
-            self.with_scalar_reward(experience.time_step),
-            experience.rollout_info,
-        )
-        if self.critic and not self._values_while_acting:
+        steps = self.with_scalar_reward(experience.time_step)
+        policy, value, *_ = experience.rollout_info
+        if not self._values_while_acting and self.critic:
             value = self.value_head(self.critic(self.percept(steps))[0])
         reward = self.reward_normalizer(steps.reward) if self.reward_normalizer else steps.reward
         advantage = ops.generalized_advantage(
@@ -158,4 +164,6 @@ class ActorCritic(ModelFree):
         super().after_iteration(experience)
         if self.reward_normalizer:
             steps = self.with_scalar_reward(experience.time_step)
-            self.reward_normalizer.update(steps, experience.state.running_return, experience.valid)
+            self.reward_normalizer.update(
+                steps, experience.state.running_return[0], experience.valid
+            )

@@ -23,6 +23,10 @@ class UnsupportedSpecError(ValueError):
     """The method has no form for these specs."""
 
 
+class NeedsModelError(ValueError):
+    """The method plans with the rules of its environment, and was not given them as `model`."""
+
+
 class Algorithm(Declared):
     """Pure steps over state, and the phases that train them.
 
@@ -35,6 +39,10 @@ class Algorithm(Declared):
     action_spec: Nest
     only_for_training: ClassVar[set[str]] = {"optimizer"}
     """Options that a policy can be loaded without, as it can without the scheduled ones."""
+    omitted_options: ClassVar[set[str]] = set()
+    """Inherited options that mean nothing in this class, and that it therefore refuses."""
+    plays_both_seats: ClassVar[bool] = False
+    """Whether its values change sign with the player, as training in a game for two needs."""
 
     seed: Whole = 0
     """Seeds the initial weights."""

@@ -3,15 +3,17 @@
 import argparse
 import inspect
 from collections.abc import Mapping, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any
 
-import alfcore.algorithms
-from alfcore.algorithms import Algorithm
+from alfcore.algorithms import Algorithm, Part
+from alfcore.algorithms.naming import built_in, is_algorithm
 from alfcore.cli.config_file import ConfigFile, read_config
 from alfcore.cli.flags import flag_group, parse, positional
-from alfcore.environments import AlfEnvironment, make_env
-from alfcore.environments.factory import import_object
+from alfcore.environments import AlfEnvironment, FunctionalEnvironment, make_env
+from alfcore.environments.factory import BUILT_IN, import_object
+from alfcore.environments.functional import FunctionalBatch
 from alfcore.options import options_of, suggest
 from alfcore.training import Run, evaluate, train
 from alfcore.training.evaluation import EVAL_SEED_OFFSET
@@ -20,10 +22,8 @@ _NUM_ENVS = 8
 
 
 def built_in_algorithms() -> dict[str, type[Algorithm]]:
-    public = {
-        name.lower(): getattr(alfcore.algorithms, name) for name in alfcore.algorithms.__all__
-    }
-    return {name: kind for name, kind in public.items() if _is_algorithm(kind)}
+    """Those that act, which parts do not."""
+    return {name: kind for name, kind in built_in().items() if not issubclass(kind, Part)}
 
 
 def main(arguments: Sequence[str]) -> int:
@@ -34,7 +34,14 @@ def main(arguments: Sequence[str]) -> int:
     flags = _parse(kind, arguments)
     run, seed = vars(flags.run), flags.run.seed
     with make_env(flags.env, seed=seed, **vars(flags.environment)) as env:
-        agent = kind(env.observation_spec(), env.action_spec(), seed=seed, **vars(flags.algorithm))
+        options = vars(flags.algorithm)
+        if isinstance(env, FunctionalBatch) and options.get("model", "") is None:
+            factory = BUILT_IN.get(flags.env) or import_object(flags.env)
+            is_built = isinstance(factory, FunctionalEnvironment)
+            options["model"] = (
+                factory if is_built else partial(factory, **flags.environment.env_kwargs)
+            )
+        agent = kind(env.observation_spec(), env.action_spec(), seed=seed, **options)
         print_evaluation(train(agent, env, **run), env, run)
     return 0
 
@@ -80,13 +87,9 @@ def _find_algorithm(name: str) -> type[Algorithm]:
     if ":" not in name and name.lower() not in known:
         raise ValueError(f"There is no algorithm {name!r}. {suggest(name, known)}")
     kind = import_object(name) if ":" in name else known[name.lower()]
-    if not _is_algorithm(kind):
+    if not is_algorithm(kind):
         raise ValueError(f"{name!r} is not an Algorithm that defines all its steps.")
     return kind
-
-
-def _is_algorithm(kind: Any) -> bool:
-    return isinstance(kind, type) and issubclass(kind, Algorithm) and not inspect.isabstract(kind)
 
 
 def _overview(asked: bool) -> int:

@@ -1,10 +1,12 @@
 """Batched environments that speak tensors, and the adapters that make Gymnasium's into them."""
 
 from alfcore.environments.base import AlfEnvironment
+from alfcore.environments.boards import ConnectFour, TicTacToe
 from alfcore.environments.classic import CartPole, Pendulum
 from alfcore.environments.exchange import GymOptions
 from alfcore.environments.factory import make_env
 from alfcore.environments.functional import FunctionalEnvironment, Transition
+from alfcore.environments.games import Game, GameEnvironment, OpenSpiel
 from alfcore.environments.gym_wrapper import AlfGymWrapper
 from alfcore.environments.parallel import ParallelAlfEnvironment, WorkerError
 from alfcore.environments.random import RandomAlfEnvironment
@@ -15,11 +17,16 @@ __all__ = [
     "AlfEnvironment",
     "AlfGymWrapper",
     "CartPole",
+    "ConnectFour",
     "FunctionalEnvironment",
+    "Game",
+    "GameEnvironment",
     "GymOptions",
+    "OpenSpiel",
     "ParallelAlfEnvironment",
     "Pendulum",
     "RandomAlfEnvironment",
+    "TicTacToe",
     "Transition",
     "WorkerError",
     "gym_space_from_tensor_spec",

@@ -25,6 +25,8 @@ class AlfEnvironment(abc.ABC):
 
     auto_reset = True
     """Whether FIRST follows LAST, as training and evaluation need."""
+    players = 1
+    """With 2, `env_info["player"]` is who is to move, and a reward is that of who has moved."""
 
     def __init__(
         self,

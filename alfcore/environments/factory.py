@@ -10,14 +10,19 @@ import gymnasium
 from gymnasium.vector import VectorEnv
 
 from alfcore.environments.base import AlfEnvironment
+from alfcore.environments.boards import ConnectFour, TicTacToe
 from alfcore.environments.classic import CartPole, Pendulum
 from alfcore.environments.exchange import GymOptions
 from alfcore.environments.functional import FunctionalBatch, FunctionalEnvironment
+from alfcore.environments.games import OpenSpiel
 from alfcore.environments.gym_wrapper import AlfGymWrapper
 from alfcore.environments.parallel import ParallelAlfEnvironment
 from alfcore.options import Count, Positive, Whole, checked, suggest
 
-BUILT_IN = {f"alfcore/{kind.__name__}": kind for kind in (CartPole, Pendulum)}
+BUILT_IN: dict[str, type[FunctionalEnvironment]] = {
+    f"alfcore/{kind.__name__}": kind
+    for kind in (CartPole, Pendulum, TicTacToe, ConnectFour, OpenSpiel)
+}
 
 
 @checked
@@ -77,6 +82,13 @@ def make_env(
     return made
 
 
+def built_in(name: str) -> type[FunctionalEnvironment]:
+    """The class behind one of our ids."""
+    if name not in BUILT_IN:
+        raise ValueError(f"There is no environment {name!r}. {suggest(name, BUILT_IN)}")
+    return BUILT_IN[name]
+
+
 def _build(
     source: Any,
     kwargs: Mapping[str, Any],
@@ -84,9 +96,7 @@ def _build(
     max_episode_steps: int | None,
 ) -> Any:
     if isinstance(source, str) and source.startswith("alfcore/"):
-        if source not in BUILT_IN:
-            raise ValueError(f"There is no environment {source!r}. {suggest(source, BUILT_IN)}")
-        source = BUILT_IN[source]
+        source = built_in(source)
     if isinstance(source, str) and not _names_factory(source):
         # The adapter checks every step, so Gymnasium's checker would only cost time.
         defaults: dict[str, Any] = {

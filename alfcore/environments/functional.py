@@ -1,7 +1,8 @@
 """Environments that are pure functions over a state nest, and the adapter that runs them."""
 
 import abc
-from typing import Any, NamedTuple
+from collections.abc import Callable, Sequence
+from typing import Any, Literal, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -10,11 +11,14 @@ from alfcore import nest
 from alfcore.environments.base import AlfEnvironment
 from alfcore.environments.leaves import ObservationReader, leaves_of
 from alfcore.nest import Nest
+from alfcore.options import check_option
 from alfcore.seeding import RandomState, drawing_from
-from alfcore.specs import TensorSpec, clip_to_spec, validate
+from alfcore.specs import BoundedTensorSpec, TensorSpec, clip_to_spec, validate
 from alfcore.specs.values import clipped_zeros, outer_shape
 from alfcore.steps import StepType, TimeStep
-from alfcore.steps.time_step import SCALAR_REWARD
+from alfcore.steps.time_step import PLAYER, SCALAR_REWARD
+
+_PLAYER_SPEC = BoundedTensorSpec((), torch.int64, 0, 1)
 
 
 class Transition(NamedTuple):
@@ -37,6 +41,10 @@ class FunctionalEnvironment(nn.Module, abc.ABC):
     reward_spec: TensorSpec = SCALAR_REWARD
     info_spec: Nest = ()
     max_episode_steps: int | None = None
+    players: int = 1
+    """With 2 it is a zero-sum game, which defines `player`. A reward is the mover's."""
+    only_for_planning: Sequence[str] = ()
+    """Paths of the observation that `state_from` needs, and that networks should pass over."""
     _anchor: Tensor
 
     def __init__(self) -> None:
@@ -59,6 +67,15 @@ class FunctionalEnvironment(nn.Module, abc.ABC):
     def observe(self, state: Nest) -> Nest:
         """What an agent sees. By default, the state."""
         return state
+
+    def player(self, state: Nest) -> Tensor:
+        """Who is to move, 0 or 1, as int64."""
+        if self.players == 2:
+            raise NotImplementedError(
+                f"{type(self).__name__} is for two, so it must define player."
+            )
+        leaf = nest.flatten(state)[0]
+        return torch.zeros(len(leaf), dtype=torch.int64, device=leaf.device)
 
     def info(self, state: Nest) -> Nest:
         """The `env_info` of a step, which fits `info_spec`."""
@@ -93,8 +110,10 @@ class FunctionalBatch(AlfEnvironment):
         seed: int | None = None,
         max_episode_steps: int | None = None,
     ) -> None:
-        specs = rules.observation_spec, rules.action_spec, rules.reward_spec, rules.info_spec
-        super().__init__(*specs, batch_size=batch_size, seed=seed)
+        specs = rules.observation_spec, rules.action_spec, rules.reward_spec
+        self.players = check_option("players", rules.players, Literal[1, 2])
+        info_spec = self._with_player(rules.info_spec, lambda: _PLAYER_SPEC)
+        super().__init__(*specs, info_spec, batch_size=batch_size, seed=seed)
         self.rules, self._limit = rules, max_episode_steps or rules.max_episode_steps
         self._reader = ObservationReader(rules.observation_spec, rules.action_spec)
         self._noise = RandomState(rules.device, torch.Generator().seed())
@@ -169,8 +188,13 @@ class FunctionalBatch(AlfEnvironment):
         return world, time_step._replace(
             observation=self.rules.observe(world.state),
             env_id=torch.arange(self.batch_size, dtype=torch.int32, device=self.rules.device),
-            env_info=self.rules.info(world.state),
+            env_info=self._with_player(
+                self.rules.info(world.state), lambda: self.rules.player(world.state).long()
+            ),
         )
+
+    def _with_player(self, info: Nest, player: Callable[[], Any]) -> Nest:
+        return dict(info) | {PLAYER: player()} if self.players == 2 else info
 
 
 def _clip_floats(spec: TensorSpec, leaf: Tensor) -> Tensor:

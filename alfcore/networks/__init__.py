@@ -8,9 +8,11 @@ from alfcore.networks.actor_critic import (
     QNetwork,
     ValueNetwork,
 )
+from alfcore.networks.decoders import LeafDecoders
 from alfcore.networks.encoders import CNN, Embedding, OneHot
 from alfcore.networks.encoding import EncodingNetwork, Percept
 from alfcore.networks.ensemble import Ensemble
+from alfcore.networks.external import ExternalMemory, MemoryWithUsage
 from alfcore.networks.heads import (
     ActionHeads,
     BernoulliHead,
@@ -21,10 +23,13 @@ from alfcore.networks.heads import (
     NormalHead,
     SquashedNormalHead,
 )
+from alfcore.networks.latents import GaussianLatent
 from alfcore.networks.network import Network, as_network
 from alfcore.networks.normalizers import Normalizer, ObservationNormalizer, RewardNormalizer
 from alfcore.networks.recurrent import GRU, LSTM, Core, scan
+from alfcore.networks.scalars import ScalarHead
 from alfcore.networks.targets import Target, frozen
+from alfcore.networks.transformer import Transformer
 
 __all__ = [
     "CNN",
@@ -43,6 +48,10 @@ __all__ = [
     "Embedding",
     "EncodingNetwork",
     "Ensemble",
+    "ExternalMemory",
+    "GaussianLatent",
+    "LeafDecoders",
+    "MemoryWithUsage",
     "MixtureHead",
     "Network",
     "NormalHead",
@@ -52,8 +61,10 @@ __all__ = [
     "Percept",
     "QNetwork",
     "RewardNormalizer",
+    "ScalarHead",
     "SquashedNormalHead",
     "Target",
+    "Transformer",
     "ValueNetwork",
     "as_network",
     "frozen",

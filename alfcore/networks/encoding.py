@@ -11,8 +11,8 @@ from alfcore.nest import Nest, NestConcat
 from alfcore.nest.fields import is_under, keys_along
 from alfcore.networks.encoders import default_encoder, flatten_leaf, is_bytes
 from alfcore.networks.layers import Activation, mlp
+from alfcore.networks.memories import Memory, make_core
 from alfcore.networks.network import Network, NetworkLike, as_network
-from alfcore.networks.recurrent import Memory, make_core
 from alfcore.specs import TensorSpec
 from alfcore.specs.masks import ACTION_MASK
 from alfcore.specs.values import outer_shape, require_tensor_specs
@@ -141,7 +141,7 @@ class EncodingNetwork(Network):
         combiner: A module that makes one vector of the list of encodings. By default they are
             concatenated.
         ignore: Paths that the network must not read.
-        memory: "lstm", "gru", or a function that builds a `Core` from the spec of its input.
+        memory: The name of a core, or a function that builds one from the spec of its input.
         memory_size: The width of a core given by name.
         shortcut: With memory, the output also holds the encoded leaves, which have gone round it.
     """

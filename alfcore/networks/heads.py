@@ -209,5 +209,7 @@ class ActionHeads(nn.Module):
                 raise ValueError(f"{join_path('action', path)}: {error}") from error
 
     def forward(self, features: Tensor, observation: Nest) -> Any:
-        pairs = zip(self.heads, self.masks(observation), strict=True)
+        """With `None` for the observation, nothing is masked."""
+        masks = [None] * len(self.heads) if observation is None else self.masks(observation)
+        pairs = zip(self.heads, masks, strict=True)
         return packer(self.action_spec)(head(features, mask) for head, mask in pairs)

@@ -11,6 +11,7 @@ from alfcore.nest import Nest
 from alfcore.nest.fields import is_under
 from alfcore.networks.encoders import leaf_kind
 from alfcore.ops import masked_moments
+from alfcore.ops.returns import running_sum
 from alfcore.specs import TensorSpec
 from alfcore.specs.masks import ACTION_MASK
 from alfcore.specs.tensor_spec import Dims
@@ -100,5 +101,8 @@ class RewardNormalizer(nn.Module):
         return torch.where(time_step.is_first(), 0.0, self.gamma * state + time_step.reward)
 
     def update(self, time_step: TimeStep, state: Tensor, valid: Tensor) -> None:
-        """Take in the rewards of the valid transitions of a sequence, with its incoming states."""
-        self.returns.update(self.accumulate(time_step, state)[1:], valid[:-1])
+        """Take in the valid transitions of a sequence, from the state that went into it, `[B]`."""
+        kept = self.gamma * ~time_step.is_first()
+        rewards = torch.where(time_step.is_first(), 0.0, time_step.reward)
+        sums = running_sum(torch.cat([state[None], rewards]), torch.cat([0 * kept[:1], kept]))
+        self.returns.update(sums[2:], valid[:-1])

@@ -1,8 +1,7 @@
 """Recurrent cores, which define one step, and `scan`, the one loop over time."""
 
-from collections.abc import Callable
 from contextvars import ContextVar
-from typing import Any, Literal, NamedTuple, TypeAlias
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -28,21 +27,23 @@ class Core(Network):
     def forward(
         self, inputs: Nest, state: Nest = (), first: Tensor | None = None
     ) -> tuple[Any, Nest]:
-        outer = batch_dims(inputs, self.input_spec)
-        if len(outer) not in (1, 2):
-            raise ValueError(
-                f"A core takes [B, ...] or [T, B, ...], not a batch of {tuple(outer)}."
-            )
-        if first is not None and first.shape != outer:
-            raise ValueError(
-                f"first has shape {tuple(first.shape)}, but the batch is {tuple(outer)}."
-            )
-        if not nest.flatten(state):
-            state = self.initial_state(outer[-1])
-        elif (rows := outer_shape(state, self.state_spec, "state")) != outer[-1:]:
-            raise ValueError(f"state is a batch of {rows}, but the inputs have {outer[-1]} rows.")
-        run = scan if len(outer) == 2 else reset_and_step
+        state = starting_state(self, inputs, state, first)
+        run = scan if len(batch_dims(inputs, self.input_spec)) == 2 else reset_and_step
         return run(self, self.prepare(inputs), state, first)
+
+
+def starting_state(core: Network, inputs: Nest, state: Nest, first: Tensor | None) -> Nest:
+    """Check the arguments of a call. Returns the state, or zeros if it was left out."""
+    outer = batch_dims(inputs, core.input_spec)
+    if len(outer) not in (1, 2):
+        raise ValueError(f"A core takes [B, ...] or [T, B, ...], not a batch of {tuple(outer)}.")
+    if first is not None and first.shape != outer:
+        raise ValueError(f"first has shape {tuple(first.shape)}, but the batch is {tuple(outer)}.")
+    if not nest.flatten(state):
+        state = core.initial_state(outer[-1])
+    elif (rows := outer_shape(state, core.state_spec, "state")) != outer[-1:]:
+        raise ValueError(f"state is a batch of {rows}, but the inputs have {outer[-1]} rows.")
+    return state
 
 
 def reset_and_step(
@@ -122,20 +123,3 @@ class GRU(_Gated):
         recall, keep = (new[0] + old[0]).sigmoid(), (new[1] + old[1]).sigmoid()
         hidden = torch.lerp((new[2] + recall * old[2]).tanh(), state, keep)
         return hidden, hidden
-
-
-Memory: TypeAlias = Literal["lstm", "gru"] | Callable[[TensorSpec], Network] | None
-"""The name of a core, or a function that builds one from the spec of its input."""
-
-
-def make_core(memory: Memory, input_spec: TensorSpec, size: int) -> Network:
-    if memory in ("lstm", "gru"):
-        return (LSTM if memory == "lstm" else GRU)(input_spec, size)
-    is_factory = callable(memory) and not isinstance(memory, nn.Module)
-    core = memory(input_spec) if is_factory else None  # type: ignore[misc]
-    if not isinstance(core, Network):
-        raise ValueError(
-            "memory must be 'lstm', 'gru', or a function that builds a Core from the spec of its "
-            f"input, such as the Core's class, but got {memory!r}."
-        )
-    return core

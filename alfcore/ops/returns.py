@@ -112,6 +112,11 @@ def soft_return(
     return discounted_return(rewards, values, step_types, discounts, gamma)
 
 
+def running_sum(terms: Tensor, gains: Tensor) -> Tensor:
+    """x[t] = terms[t] + gains[t] x[t-1], where the first gain is 0."""
+    return _solve_backwards(terms.flip(0), gains.flip(0)).flip(0)
+
+
 def _transitions(
     rewards: Tensor, values: Tensor, step_types: Tensor, discounts: Tensor, gamma: Scalar
 ) -> tuple[Tensor, Tensor, Tensor]:

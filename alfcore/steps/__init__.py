@@ -1,6 +1,6 @@
 """The records that pass between environments, algorithms and the learner."""
 
-from alfcore.steps.experience import AlgStep, Experience, LossInfo, valid_mask
+from alfcore.steps.experience import AlgStep, Experience, LossInfo, eager, valid_mask
 from alfcore.steps.time_step import (
     StepType,
     TimeStep,
@@ -17,6 +17,7 @@ __all__ = [
     "LossInfo",
     "StepType",
     "TimeStep",
+    "eager",
     "restart",
     "termination",
     "time_step_spec",

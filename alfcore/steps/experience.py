@@ -1,14 +1,26 @@
 """What algorithms take and return."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from types import MappingProxyType
-from typing import Any, NamedTuple, Self
+from typing import Any, NamedTuple, Self, TypeVar
 
 import torch
 from torch import Tensor
 
 from alfcore.nest import Nest
 from alfcore.steps.time_step import StepType, TimeStep
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+
+def eager(method: Function) -> Function:
+    """Mark a step, or a method of an update rule, as one that is never traced."""
+    method.is_eager = True  # type: ignore[attr-defined]
+    return method
+
+
+def is_eager(method: Any) -> bool:
+    return getattr(method, "is_eager", False)
 
 
 class AlgStep(NamedTuple):

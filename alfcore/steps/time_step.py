@@ -12,6 +12,8 @@ from alfcore.specs import BoundedTensorSpec, TensorSpec
 from alfcore.specs.values import clipped_zeros
 
 SCALAR_REWARD = TensorSpec(())
+PLAYER = "player"
+"""The entry of `env_info` in which an environment for two says who is to move, 0 or 1."""
 
 
 class StepType:

@@ -15,8 +15,8 @@ from alfcore.specs import BoundedTensorSpec, TensorSpec
 from alfcore.testing import probes
 from alfcore.testing.assertions import require
 from alfcore.testing.contract import CHECKS
-from alfcore.testing.learning import AlgorithmFactory, check_learns
-from alfcore.testing.subject import Subject
+from alfcore.testing.learning import AlgorithmFactory, build, check_learns
+from alfcore.testing.subject import StillWorld, Subject
 
 _DISCRETE = BoundedTensorSpec((), torch.int64, 0, 3)
 _CONTINUOUS = BoundedTensorSpec(2, torch.float32, -2, 2)
@@ -38,11 +38,12 @@ def check_algorithm(
 ) -> None:
     """Raise an `AssertionError` that names the first way in which an algorithm breaks the contract.
 
-    The checks are "purity", "episodes", "truncation", "masks", "gradients", "tracing", "resume"
-    and "learning". All but the last run on a miniature of the algorithm's phases.
+    The checks are "purity", "episodes", "truncation", "termination", "masks", "gradients",
+    "tracing", "resume" and "learning". All but the last run on a miniature of its phases.
 
     Args:
-        make: Called as `make(observation_spec, action_spec)`, such as the class.
+        make: Called as `make(observation_spec, action_spec)`, such as the class. If that raises a
+            `NeedsModelError`, it also gets `model=`.
         observation_spec: The specs to check with. By default those of a masked discrete, a
             continuous and a mixed action, apart from any that raise an `UnsupportedSpecError`.
         action_spec: Goes with `observation_spec`.
@@ -75,13 +76,13 @@ def check_algorithm(
 
 def _supports(make: AlgorithmFactory, observation_spec: Nest, action_spec: Nest) -> bool:
     with contextlib.suppress(UnsupportedSpecError):
-        make(observation_spec, action_spec)
+        build(make, StillWorld(observation_spec, action_spec))
         return True
     return False
 
 
 def _has_memory(make: AlgorithmFactory, *specs: Nest) -> bool:
-    algorithm = make(*specs)
+    algorithm = build(make, StillWorld(*specs))
     return bool(getattr(algorithm, "memory", None) and nest.flatten(algorithm.state_spec))
 
 

@@ -9,6 +9,7 @@ import numpy as np
 import torch
 
 from alfcore import nest
+from alfcore.algorithms import Agent
 from alfcore.seeding import seeded
 from alfcore.specs import ActionMasks, sample_from_spec
 from alfcore.specs.distribution_spec import flatten_params, map_params, params_packer
@@ -69,21 +70,31 @@ def _check_episodes(subject: Subject) -> None:
 
 def _check_truncation(subject: Subject) -> None:
     truncated = subject.experience()
-    discount = torch.where(truncated.time_step.is_last(), 0.0, 1.0)
-    terminated = truncated._replace(time_step=truncated.time_step._replace(discount=discount))
-    expected = subject.losses(terminated)
+    expected = subject.losses(_terminated(truncated))
     require(
-        difference(subject.losses(truncated), expected, 0.0),
+        not subject.phases or difference(subject.losses(truncated), expected, 0.0),
         f"{subject.name} treats truncation as termination: its losses are the same whether a LAST "
         "step has discount 1 or 0. Bootstrap by discount, and use step_type only to cut traces. If "
         "the method has no values to bootstrap from, pass skip=['truncation'].",
     )
+
+
+def _check_termination(subject: Subject) -> None:
+    if isinstance(subject.algorithm, Agent) and subject.algorithm.reward:
+        return  # a learned reward may well depend on the final observation
+    terminated = _terminated(subject.experience())
     require_same(
         subject.losses(_with_other_observation(subject, terminated, 1)),
-        expected,
-        f"{subject.name} bootstraps past a termination: its losses depend on what follows it.",
+        subject.losses(terminated),
+        f"{subject.name} bootstraps past a termination: its losses depend on the final observation. "
+        "If they are meant to, as a model's are, pass skip=['termination'].",
         1e-5,
     )
+
+
+def _terminated(experience: Experience) -> Experience:
+    discount = torch.where(experience.time_step.is_last(), 0.0, 1.0)
+    return experience._replace(time_step=experience.time_step._replace(discount=discount))
 
 
 def _check_next_episode(subject: Subject, experience: Experience) -> None:
@@ -134,7 +145,7 @@ def _check_gradients(subject: Subject) -> None:
     before = {name: parameter.detach().clone() for name, parameter in named.items()}
     with failing(f"{subject.name} does not train:"):
         run = subject.train(debug=True)
-    require(run.learner.updates, f"{subject.name} made no update in {STEPS} steps.")
+    require(run.learner.updates or not named, f"{subject.name} made no update in {STEPS} steps.")
     # By layer, as a bias before a BatchNorm rightly has a gradient of 0.
     moved = {n.rpartition(".")[0] for n, p in named.items() if not torch.equal(p, before[n])}
     idle = [name for name in named if name.rpartition(".")[0] not in moved]
@@ -152,7 +163,7 @@ def _check_tracing(subject: Subject) -> None:
 
 def _check_resume(subject: Subject) -> None:
     def stop(run: Run) -> None:
-        if run.learner.updates:
+        if run.learner.updates or not subject.phases:
             run.stop()
 
     whole, resumed = subject.train().algorithm, subject.another()
@@ -174,6 +185,7 @@ CHECKS: dict[str, Callable[[Subject], None]] = {
     "purity": _check_purity,
     "episodes": _check_episodes,
     "truncation": _check_truncation,
+    "termination": _check_termination,
     "masks": _check_masks,
     "gradients": _check_gradients,
     "tracing": _check_tracing,

@@ -5,8 +5,8 @@ from collections.abc import Callable
 import torch
 
 from alfcore import nest
-from alfcore.algorithms import Algorithm
-from alfcore.environments import make_env
+from alfcore.algorithms import Algorithm, NeedsModelError
+from alfcore.environments import FunctionalEnvironment, make_env
 from alfcore.environments.functional import FunctionalBatch
 from alfcore.networks.network import mode
 from alfcore.seeding import seeded
@@ -20,6 +20,14 @@ _EPISODES, _ENVS = 32, 8
 _MAX_REGRET, _MAX_VALUE_ERROR = 0.2, 0.15
 
 
+def build(make: AlgorithmFactory, world: FunctionalEnvironment) -> Algorithm:
+    """An algorithm for the specs of `world`, which is also its model if it needs one."""
+    try:
+        return make(world.observation_spec, world.action_spec)
+    except NeedsModelError:
+        return make(world.observation_spec, world.action_spec, model=world)
+
+
 def check_learns(
     make: AlgorithmFactory, probe: Probe, steps: int = 30_000, *, compile: bool = False
 ) -> None:
@@ -29,14 +37,19 @@ def check_learns(
     `value(time_step, state)`, that must be near the optimal value for its `gamma`.
     """
     env = make_env(probe, _ENVS, seed=0)
-    algorithm, faults = make(env.observation_spec(), env.action_spec()), [""]
+    algorithm, faults = build(make, probe), [""]
 
     def judge(run: Run) -> None:
         faults[0] = _fault(algorithm, probe)
         if run.learner.updates and not faults[0]:
             run.stop()
 
-    train(algorithm, env, steps, compile=compile, progress=False, log_every=100, callbacks=[judge])
+    if algorithm.phases():
+        train(
+            algorithm, env, steps, compile=compile, progress=False, log_every=100, callbacks=[judge]
+        )
+    else:
+        faults[0] = _fault(algorithm, probe)
     summary = (probe.__doc__ or "").partition("\n")[0]
     require(
         not faults[0],

@@ -48,6 +48,9 @@ class Probe(FunctionalEnvironment):
     def observe(self, state: Moment) -> Nest:
         return torch.stack([2 * state.cue - 1, state.time], -1)
 
+    def state_from(self, observation: Nest) -> Moment:
+        return Moment((observation[..., 0] + 1) / 2, observation[..., 1])
+
 
 def _chance(action: Tensor) -> Tensor:
     """Of choice 1."""
@@ -108,6 +111,9 @@ class MaskProbe(PolicyProbe):
         mask = (torch.arange(3, device=self.device) < 2).expand(len(state.cue), 3)
         return {"seen": super().observe(state), "action_mask": mask}
 
+    def state_from(self, observation: Nest) -> Moment:
+        return super().state_from(observation["seen"])
+
     def regret(self, state: Moment, action: Nest, gamma: float) -> Tensor:
         return state.cue.ne(action).float()
 
@@ -153,6 +159,9 @@ class MemoryProbe(Probe):
 
     def observe(self, state: Moment) -> Nest:
         return torch.stack([(2 * state.cue - 1) * (state.time == 0), state.time / self.gap], -1)
+
+    def state_from(self, observation: Nest) -> Moment:
+        raise NotImplementedError("The observation of a MemoryProbe does not show its state.")
 
     def optimal_value(self, state: Moment, gamma: float) -> Tensor:
         return torch.full_like(state.cue, gamma**self.gap)

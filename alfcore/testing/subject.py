@@ -5,16 +5,34 @@ from typing import Any
 
 import torch
 
-from alfcore.environments import RandomAlfEnvironment
+from alfcore import nest
+from alfcore.environments import FunctionalEnvironment, RandomAlfEnvironment, Transition
 from alfcore.nest import Nest
 from alfcore.seeding import seeded
+from alfcore.specs import sample_from_spec
 from alfcore.specs.distribution_spec import map_params
 from alfcore.steps import Experience, StepType, valid_mask
-from alfcore.testing.learning import AlgorithmFactory
+from alfcore.testing.learning import AlgorithmFactory, build
 from alfcore.training import Collector, Run, losses, train
 from alfcore.updates import Phase, Replay
 
 ROWS, _LENGTH, STEPS, _LONGEST_EPISODE = 3, 8, 60, 5
+
+
+class StillWorld(FunctionalEnvironment):
+    """A model for any specs, for an algorithm that plans. Larger actions pay more."""
+
+    def __init__(self, observation_spec: Nest, action_spec: Nest) -> None:
+        super().__init__()
+        self.observation_spec, self.action_spec = observation_spec, action_spec
+
+    def reset(self, batch_size: int) -> Nest:
+        return sample_from_spec(self.observation_spec, batch_size)
+
+    def step(self, state: Nest, action: Nest) -> Transition:
+        parts = [leaf.reshape(len(leaf), -1).float() for leaf in nest.flatten(action)]
+        reward = torch.cat(parts, 1).mean(1)
+        return Transition(state, reward, torch.zeros_like(reward, dtype=torch.bool))
 
 
 class Subject:
@@ -30,7 +48,7 @@ class Subject:
             end_probability=0.15,
             max_duration=_LONGEST_EPISODE,
         )
-        self.algorithm = make(observation_spec, action_spec)
+        self.algorithm = build(make, StillWorld(observation_spec, action_spec))
         self.name, self.phases = type(self.algorithm).__name__, self.algorithm.phases()
         small = list(map(_miniature, self.phases))
         vars(self.algorithm)["phases"] = lambda: small
@@ -44,7 +62,7 @@ class Subject:
 
     def experience(self) -> Experience:
         """Long enough for any phase, and with an episode that ends at row 1 in every column."""
-        length = max(_LENGTH, *(getattr(phase.source, "lookahead", 0) + 4 for phase in self.phases))
+        length = max([_LENGTH, *(getattr(p.source, "lookahead", 0) + 4 for p in self.phases)])
         experience = Collector(self.algorithm, self.env).collect(length)
         step_type = torch.full_like(experience.time_step.step_type, StepType.MID)
         step_type[0], step_type[1], step_type[2] = StepType.FIRST, StepType.LAST, StepType.FIRST

@@ -5,7 +5,8 @@ from typing import Annotated
 import torch
 
 from alfcore import nest
-from alfcore.algorithms import Algorithm
+from alfcore.algorithms import Algorithm, Part
+from alfcore.algorithms.checks import require_same_specs
 from alfcore.environments import AlfEnvironment
 from alfcore.nest import Nest
 from alfcore.nest.structure import join_path
@@ -22,28 +23,11 @@ def require_match(algorithm: Algorithm, env: AlfEnvironment) -> None:
     """Refuse an environment that the algorithm was not built for."""
     check_option("algorithm", algorithm, Algorithm)
     check_option("env", env, Environment)
+    if isinstance(algorithm, Part):
+        raise ValueError(f"{type(algorithm).__name__} chooses no action. Give it to an Agent.")
     if not env.auto_reset:
         raise ValueError("Training and evaluation need an environment with auto_reset=True.")
     require_same_specs(algorithm, env.observation_spec(), env.action_spec(), "The environment's")
-
-
-def require_same_specs(algorithm: Algorithm, observation: Nest, action: Nest, whose: str) -> None:
-    for name, ours, theirs in [
-        ("observation", algorithm.observation_spec, observation),
-        ("action", algorithm.action_spec, action),
-    ]:
-        problem = f"{whose} {name} is not the one that the algorithm was built for."
-        try:
-            nest.assert_same_structure(ours, theirs)
-        except ValueError as error:
-            raise ValueError(f"{problem} {error}") from None
-        for (path, one), other in zip(
-            nest.flatten_with_path(ours), nest.flatten(theirs), strict=True
-        ):
-            # Networks make no use of the bounds of a float observation.
-            is_loose = name == "observation" and one.is_continuous and other.is_continuous
-            if one.shape != other.shape or not (is_loose or one == other):
-                raise ValueError(f"{problem} {join_path(name, path)} is {other}, not {one}.")
 
 
 def require_step(step: AlgStep, algorithm: Algorithm, batch_size: int, method: str) -> None:

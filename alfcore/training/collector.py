@@ -42,6 +42,11 @@ class Collector:
         debug: bool = False,
     ) -> None:
         require_match(algorithm, env)
+        if env.players == 2 and not algorithm.plays_both_seats:
+            raise ValueError(
+                f"The environment is a game for two, but {type(algorithm).__name__} would count "
+                "the rewards of both as its own. Use AlphaZero or MuZero."
+            )
         self.algorithm, self.env, self._debug = algorithm, env, debug
         self.steps = 0
         """The valid transitions collected so far."""
@@ -54,7 +59,7 @@ class Collector:
         runs: list[Any] = [algorithm.rollout_step]
         if self._functional:
             rules = self._functional.rules.to(self._device)
-            runs += [rules.reset, rules.step, rules.observe, rules.info]
+            runs += [rules.reset, rules.step, rules.observe, rules.player, rules.info]
         self._step = self._act_and_advance if self._functional else self._act
         self._random_actions = RandomActions(algorithm.observation_spec, algorithm.action_spec)
         # Our adapter casts every step to its specs. A state might change its dtype.

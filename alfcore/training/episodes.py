@@ -8,6 +8,7 @@ import numpy as np
 from alfcore import nest
 from alfcore.environments import AlfEnvironment
 from alfcore.steps import StepType, TimeStep
+from alfcore.steps.time_step import PLAYER
 
 
 class Episode(NamedTuple):
@@ -81,6 +82,8 @@ class EpisodeTracker:
         reward = self._sums[0][row]
         details = _entries("return", reward) if reward.ndim else {}
         for path, total, last in zip(self._paths, self._sums[1:], self._latest[1:], strict=True):
+            if path == PLAYER and self._env.players == 2:
+                continue
             details |= _entries(f"info/{path}/sum", total[row])
             details |= _entries(f"info/{path}/last", last[row])
         if is_success is None and "info/is_success/last" in details:

@@ -6,6 +6,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 import torch
 
 from alfcore import nest
@@ -16,10 +17,12 @@ from alfcore.seeding import seeded
 from alfcore.steps import TimeStep
 from alfcore.training.checks import Environment, require_match, require_step
 from alfcore.training.episodes import Episode, EpisodeTracker, summarize
+from alfcore.training.opponents import Match, Opponent
 from alfcore.training.resources import move, using_threads
 
 EVAL_SEED_OFFSET = 1_000_000
 """Added to a run's seed for evaluation, so that its episodes are not those of training."""
+_OUTCOMES = {"wins": 1, "draws": 0, "losses": -1}
 
 
 @dataclass(frozen=True)
@@ -27,7 +30,7 @@ class Evaluation:
     returns: list[float]
     lengths: list[int]
     metrics: dict[str, float]
-    """Means over the episodes: "return", "length", and success and infos where there are any."""
+    """Means over the episodes: "return" and "length", and any success, wins, losses and infos."""
     capped: int
     """How many episodes were cut off at `max_episode_steps`."""
 
@@ -44,11 +47,11 @@ class Evaluation:
         return self.metrics["length"]
 
     def __str__(self) -> str:
-        success = self.metrics.get("success")
+        shares = (name for name in ("success", *_OUTCOMES) if name in self.metrics)
         return (
             f"mean return {self.mean_return:.2f} +/- {self.std_return:.2f} over "
             f"{len(self.returns)} episodes, mean length {self.mean_length:.1f}"
-            + ("" if success is None else f", success {success:.0%}")
+            + "".join(f", {name} {self.metrics[name]:.0%}" for name in shares)
             + (f", {self.capped} cut off" if self.capped else "")
         )
 
@@ -61,6 +64,7 @@ def evaluate(
     *,
     seed: Whole | None = None,
     explore: bool = False,
+    opponent: Opponent | None = None,
     max_episode_steps: Count = 30_000,
     device: str | torch.device | None = None,
     on_step: Callable[[TimeStep], Any] = lambda _: None,
@@ -75,6 +79,8 @@ def evaluate(
         episodes: How many to run.
         seed: Seeds the environment anew, and the policy's noise.
         explore: Act with `rollout_step`, as in training.
+        opponent: In a game for two, who takes the other seat; by default a random player. Seats
+            alternate, and returns are the algorithm's.
         max_episode_steps: An episode is cut off here, with a warning.
         device: Move the algorithm there first.
         on_step: Called with each step that the environment returns.
@@ -83,6 +89,8 @@ def evaluate(
     device = move(algorithm, device)
     if seed is not None:
         env.seed(seed)
+    if opponent is not None or env.players == 2:
+        env = Match(env, "random" if opponent is None else opponent)
     quotas = [len(range(row, episodes, env.batch_size)) for row in range(env.batch_size)]
     finished: list[Episode] = []
     capped = 0
@@ -119,4 +127,8 @@ def evaluate(
             stacklevel=3,
         )
     returns, lengths = [e.total_reward for e in finished], [e.length for e in finished]
-    return Evaluation(returns, lengths, summarize(finished), capped)
+    metrics = summarize(finished)
+    if isinstance(env, Match):
+        signs = np.sign(returns)
+        metrics |= {name: float(np.mean(signs == sign)) for name, sign in _OUTCOMES.items()}
+    return Evaluation(returns, lengths, metrics, capped)

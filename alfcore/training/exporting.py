@@ -19,6 +19,7 @@ from alfcore.options import checked
 from alfcore.specs import TensorSpec, clip_to_spec, spec_to_json
 from alfcore.specs.values import clipped_zeros
 from alfcore.steps import StepType, TimeStep
+from alfcore.steps.experience import is_eager
 from alfcore.storage import files
 from alfcore.training.saving.directory import Which
 from alfcore.training.saving.references import offering_remedy
@@ -106,6 +107,11 @@ def export(
     if not isinstance(source := run_dir, Algorithm):
         source = load_run(source, checkpoint=checkpoint, allow_import=allow_import).agent(
             agent, to_act=True
+        )
+    if is_eager(source.predict_step):
+        raise ValueError(
+            f"{type(source).__name__}.predict_step is eager, as a search is, so no graph can hold "
+            "it. Use load_policy."
         )
     policy = _FlatPolicy(copy.deepcopy(source).cpu()).eval()
     with torch.no_grad(), _quietly():

@@ -9,8 +9,9 @@ from torch import Tensor
 
 from alfcore.data import Ring, Sampler
 from alfcore.data.sampler import Draw
-from alfcore.specs.distribution_spec import flatten_params, params_packer
+from alfcore.specs.distribution_spec import flatten_params, map_params, params_packer
 from alfcore.steps import Experience
+from alfcore.steps.experience import is_eager
 from alfcore.training.checks import require_batch
 from alfcore.training.ranks import Ranks
 from alfcore.updates import Phase, Replay, Rollout
@@ -64,7 +65,10 @@ class RolloutFeed:
 
 class ReplayFeed:
     def __init__(self, phase: Phase, source: Replay, ranks: Ranks, ring: Ring) -> None:
-        self._preprocess, self._source, self._ranks = phase.preprocess, source, ranks
+        self._source, self._ranks = source, ranks
+        # An eager one runs apart, so that the update can still be compiled.
+        self._first = phase.preprocess if is_eager(phase.preprocess) else None
+        self.preprocess = None if self._first else phase.preprocess
         self.burn_in, self.trained_rows = source.burn_in, source.window
         self.wants_priorities = source.priorities is not None
         self.sampler = Sampler(
@@ -93,7 +97,7 @@ class ReplayFeed:
             yield from self._read(min(together, count - done), random, experience.valid.device)
 
     def prepare(self, batch: Batch) -> Experience:
-        return self._preprocess(batch.experience) if self._preprocess else batch.experience
+        return self.preprocess(batch.experience) if self.preprocess else batch.experience
 
     def report(self, priorities: Tensor) -> None:
         """New priorities for the windows of the latest batch."""
@@ -121,13 +125,13 @@ class ReplayFeed:
         if source.hindsight:
             batch = source.hindsight.relabel(batch, self.sampler, draw, random)
         self._latest = draw, batch.valid
-        # [W, ranks * count * N] -> count contiguous batches of [W, N]
+        if ranks.size > 1:
+            batch = map_params(lambda leaf: leaf.chunk(ranks.size, 1)[ranks.rank], batch)
+        if self._first:
+            batch = self._first(map_params(lambda leaf: leaf.to(device), batch))
+        # [W, count * N] -> count contiguous batches of [W, N]
         each = (
-            leaf.unflatten(1, (ranks.size, count, self._share))[:, ranks.rank]
-            .transpose(0, 1)
-            .contiguous()
-            .to(device)
-            .unbind()
+            leaf.unflatten(1, (count, self._share)).transpose(0, 1).contiguous().to(device).unbind()
             for leaf in flatten_params(batch)
         )
         pack = params_packer(batch)

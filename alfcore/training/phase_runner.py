@@ -100,7 +100,7 @@ class PhaseRunner:
             algorithm.initial_train_state,
             *(rule.direction for rule in rules),
         ]
-        reading += [phase.preprocess] * isinstance(phase.source, Replay)
+        reading += [self.feed.preprocess] if isinstance(self.feed, ReplayFeed) else []
         writing = [phase.after_update, *(rule.apply for rule in rules)]
         self.find = Compiled(self._find, algorithm, name, reading, compile)
         self.apply = Compiled(

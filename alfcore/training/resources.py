@@ -53,14 +53,12 @@ def using_threads(
 
 def unroll_length(algorithm: Algorithm, num_envs: int) -> int:
     """The steps of each environment in an iteration."""
-    sources = [phase.source for phase in algorithm.phases()]
+    sources = [phase.source for phase in algorithm.phases()] or [Rollout()]
     # Replay does as well with any length, so it gives way to a phase that trains on the rollout.
     deciding = [source for source in sources if isinstance(source, Rollout)] or sources
     lengths = {source.length_for(num_envs) for source in deciding}
     if len(lengths) != 1:
-        raise ValueError(
-            f"The phases must ask for one rollout length, but ask for {lengths or 'none'}."
-        )
+        raise ValueError(f"The phases must ask for one rollout length, but ask for {lengths}.")
     return lengths.pop()
 
 

@@ -11,6 +11,7 @@ from alfcore.training.episodes import Episode, means, summarize
 from alfcore.training.learner import Learner
 from alfcore.training.tracing import Compiled
 from alfcore.updates import set_progress
+from alfcore.updates.schedules import dials_of
 
 
 class Run:
@@ -83,8 +84,10 @@ class Run:
             "seconds": time.perf_counter() - self._start,
             "steps_per_second": self._work["steps"] / self._work["seconds"],
             "compiled": any(self.compiled.values()),
-            "learning_rate": float(self.algorithm.learning_rate),
         }
+        for name, dial in dials_of(self.algorithm).items():
+            if name.endswith("learning_rate"):  # an Agent has one for each part
+                record[name.removeprefix("parts.").replace(".", "/")] = float(dial.value)
         record |= {f"episode/{name}": value for name, value in summarize(episodes).items()}
         record |= {f"train/{name}": value for name, value in means(self._results).items()}
         self.history.append(record)

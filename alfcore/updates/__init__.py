@@ -1,7 +1,7 @@
 """How an algorithm trains: phases, their sources, update rules and schedules."""
 
 from alfcore.updates.phases import Phase, Update
-from alfcore.updates.rules import Objective, Optimize, UpdateRule, eager
+from alfcore.updates.rules import Objective, Optimize, UpdateRule
 from alfcore.updates.schedules import (
     CosineSchedule,
     ExponentialSchedule,
@@ -27,6 +27,5 @@ __all__ = [
     "TrustRegion",
     "Update",
     "UpdateRule",
-    "eager",
     "set_progress",
 ]

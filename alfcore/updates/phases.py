@@ -34,7 +34,10 @@ class Phase:
     source: Rollout | Replay
     updates: Sequence[Update]
     preprocess: Callable[[Experience], Experience] | None = None
-    """Runs without gradient: once on a rollout, or as a pure step on each replayed batch."""
+    """Runs without gradient: once on a rollout, or as a pure step on each replayed batch.
+
+    Marked `@eager`, it stays outside the update's graph and may get several batches side by side.
+    """
     after_update: Callable[[], None] | None = None
     every: int = 1
     """The phase runs in one of this many iterations, starting with the first."""

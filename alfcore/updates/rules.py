@@ -3,7 +3,7 @@
 import abc
 import inspect
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, Literal, NamedTuple, TypeAlias, TypeVar
+from typing import Any, Literal, NamedTuple, TypeAlias
 
 import torch
 from torch import Tensor
@@ -11,7 +11,6 @@ from torch import Tensor
 from alfcore import nest
 from alfcore.nest import Nest
 
-Function = TypeVar("Function", bound=Callable[..., Any])
 OptimizerLike: TypeAlias = (
     Literal["adam", "adamw", "rmsprop", "sgd"] | Callable[..., torch.optim.Optimizer]
 )
@@ -23,12 +22,6 @@ _OPTIMIZERS: dict[str, tuple[Callable[..., torch.optim.Optimizer], dict[str, Any
     "rmsprop": (torch.optim.RMSprop, {"eps": 1e-5}),
     "sgd": (torch.optim.SGD, {}),
 }
-
-
-def eager(method: Function) -> Function:
-    """Mark a step, or a method of an update rule, as one that is never traced."""
-    method.is_eager = True  # type: ignore[attr-defined]
-    return method
 
 
 class Outcome(NamedTuple):

@@ -7,7 +7,8 @@ import torch
 from torch import Tensor
 
 from alfcore.nest import Nest
-from alfcore.updates.rules import Objective, UpdateRule, eager
+from alfcore.steps import eager
+from alfcore.updates.rules import Objective, UpdateRule
 
 _BACKTRACKS, _SHRINK = 10, 0.8
 

@@ -53,8 +53,14 @@ def test_rewards_are_scaled_by_the_deviation_of_their_running_sum():
     steps = TimeStep(
         torch.tensor([[0], [1], [2], [0], [1]]), torch.tensor([[0.0], [4], [4], [0], [2]])
     )
-    normalizer, states = RewardNormalizer(gamma=0.5), [torch.full((1,), 99.0)]
-    for step_type, reward in zip(steps.step_type[:-1], steps.reward[:-1], strict=True):
-        states.append(normalizer.accumulate(TimeStep(step_type, reward), states[-1]))
-    normalizer.update(steps, torch.stack(states), valid_mask(steps.step_type))
+    normalizer = RewardNormalizer(gamma=0.5)
+    normalizer.update(steps, torch.full((1,), 99.0), valid_mask(steps.step_type))
     assert normalizer(torch.tensor(1.0)).item() == pytest.approx(1 / np.std([4, 6, 2]))
+
+
+def test_the_running_return_carries_over_from_the_rollout_before():
+    mid, normalizer = torch.ones(3, 1, dtype=torch.int32), RewardNormalizer(gamma=0.5)
+    steps = TimeStep(mid, torch.tensor([[2.0], [1], [5]]))
+    assert normalizer.accumulate(TimeStep(mid[0], steps.reward[0]), torch.tensor([8.0])) == 6
+    normalizer.update(steps, torch.tensor([8.0]), valid_mask(mid))
+    assert normalizer.returns.mean.item() == pytest.approx((4 + 7) / 2)

@@ -8,11 +8,11 @@ import torch
 from torch import nn
 
 import alfcore
-from alfcore import AlgStep, Experience, LossInfo, TimeStep
+from alfcore import AlgStep, Experience, LossInfo, TimeStep, eager
 from alfcore.algorithms import Algorithm
 from alfcore.training import Collector, Learner
 from alfcore.training.losses import reduce
-from alfcore.updates import Optimize, Phase, Rollout, Update, UpdateRule, eager
+from alfcore.updates import Optimize, Phase, Rollout, Update, UpdateRule
 from tests.toys import Counter, Reinforce, assert_close, build, small_ppo, trained
 
 

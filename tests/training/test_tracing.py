@@ -13,14 +13,14 @@ import torch
 from torch import nn
 
 import alfcore
-from alfcore import nest
+from alfcore import eager, nest
 from alfcore.algorithms import A2C, PPO
 from alfcore.environments import RandomAlfEnvironment
 from alfcore.networks import GRU, LSTM, Core
 from alfcore.specs import BoundedTensorSpec, TensorSpec, sample_from_spec
 from alfcore.training import CompileWarning
 from alfcore.training.tracing import Compiled
-from alfcore.updates import LinearSchedule, Rollout, eager
+from alfcore.updates import LinearSchedule, Rollout
 from examples.cue_task import CueTask
 from tests.toys import (
     Adder,

@@ -17,13 +17,22 @@ from alfcore.data import Hindsight
 from alfcore.environments import AlfEnvironment
 from alfcore.environments.factory import import_object
 from alfcore.options import P, R
+from alfcore.search import Selection
 from alfcore.storage.plain import array_from, from_json, is_plain_array, to_json
 from alfcore.updates.schedules import Ramp
 
 # A file may name these kinds of class from these packages. Anything else, even a function of
 # theirs, could be made to import or run something more.
 _TRUSTED_PACKAGES = ("alfcore.", "gymnasium.", "torch.nn.modules.", "torch.optim.")
-_TRUSTED_KINDS = (nn.Module, torch.optim.Optimizer, gymnasium.Env, AlfEnvironment, Ramp, Hindsight)
+_TRUSTED_KINDS = (
+    nn.Module,
+    torch.optim.Optimizer,
+    gymnasium.Env,
+    AlfEnvironment,
+    Ramp,
+    Hindsight,
+    Selection,
+)
 
 
 class NeedsCodeError(ValueError):

@@ -12,12 +12,12 @@ from typing import Any
 import gymnasium
 
 from alfcore.algorithms import Algorithm
+from alfcore.algorithms.checks import require_same_specs
 from alfcore.environments import AlfEnvironment, make_env
 from alfcore.nest import Nest
 from alfcore.options import check_option, checked
 from alfcore.specs import spec_from_json
 from alfcore.storage import UnreadableFileError, files
-from alfcore.training.checks import require_same_specs
 from alfcore.training.saving.config import Config
 from alfcore.training.saving.directory import RunDirectory, Which
 from alfcore.training.saving.references import NeedsCodeError, import_trusted, rebuild

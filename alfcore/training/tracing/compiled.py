@@ -15,6 +15,7 @@ from torch import Tensor, nn
 from alfcore.nest import Nest
 from alfcore.networks.weights import Weights
 from alfcore.specs.distribution_spec import flatten_params, params_packer
+from alfcore.steps.experience import is_eager
 from alfcore.training.tracing import backend
 from alfcore.training.tracing.audit import UnfaithfulError, audit, rehearse
 from alfcore.training.tracing.loop import opaque_scans
@@ -63,7 +64,7 @@ class Compiled:
         self._steady = steady
         self._latest: tuple[_Program, list[bool]] | None = None
         self.name, self.seconds = name, 0.0
-        self.enabled = enabled and not any(getattr(part, "is_eager", False) for part in runs)
+        self.enabled = enabled and not any(map(is_eager, runs))
         self._function, self._module, self._runs = function, module, runs
         self._programs: dict[Any, _Program] = {}
         self._weights = Weights(module)

@@ -1,24 +1,22 @@
-"""What the model-free algorithms share: their networks' options, and how they read a step."""
+"""What the algorithms with networks share: their options, and how they read a step."""
 
-import abc
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
 from alfcore import nest
 from alfcore.algorithms.algorithm import Algorithm, UnsupportedSpecError
-from alfcore.nest import Nest
 from alfcore.networks import ObservationNormalizer, Percept
 from alfcore.networks.encoding import Encoders
 from alfcore.networks.layers import Activation
-from alfcore.networks.recurrent import Memory
+from alfcore.networks.memories import Memory
 from alfcore.options import Count, Fraction
 from alfcore.steps import Experience, TimeStep
 
 
-class ModelFree(Algorithm):
+class Neural(Algorithm):
     gamma: Fraction = 0.99
     """The discount factor."""
     hidden_sizes: Sequence[Count] = (64, 64)
@@ -43,10 +41,6 @@ class ModelFree(Algorithm):
         self.normalizer = ObservationNormalizer(spec) if self.normalize_observations else None
         seen = self.normalizer.output_spec if self.normalizer else spec
         self.percept_spec = Percept(seen, self.action_spec)
-
-    @abc.abstractmethod
-    def value(self, time_step: TimeStep, state: Nest) -> Tensor:
-        """The return that the algorithm expects from a step, `[B]`."""
 
     def after_iteration(self, experience: Experience) -> None:
         if self.normalizer:
@@ -74,7 +68,7 @@ class ModelFree(Algorithm):
     def encoder_options(self) -> dict[str, Any]:
         """The arguments of an `EncodingNetwork`."""
         names = ("hidden_sizes", "activation", "encoders", "memory", "memory_size")
-        return {name: self.options[name] for name in names}
+        return {name: getattr(self, name) for name in names}
 
     def parameters_apart_from(self, part: nn.Module) -> list[nn.Parameter]:
         """All that `part` does not hold, those of a subclass's own modules too."""

@@ -1,0 +1,186 @@
+"""An algorithm that is composed of parts."""
+
+import dataclasses
+import functools
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, ClassVar
+
+import torch
+
+from alfcore import nest
+from alfcore.algorithms.algorithm import Algorithm
+from alfcore.algorithms.naming import Factory, from_factory
+from alfcore.algorithms.parts import Part, RewardPart
+from alfcore.nest import Nest
+from alfcore.networks.memories import Memory
+from alfcore.networks.network import mode
+from alfcore.seeding import derive_seed
+from alfcore.specs.masks import ACTION_MASK
+from alfcore.steps import AlgStep, Experience, TimeStep, eager
+from alfcore.steps.experience import is_eager
+from alfcore.updates import Phase, Replay, Rollout
+
+_KINDS = {"reward": RewardPart, "representation": Part, "controller": Algorithm}
+
+
+class Agent(Algorithm):
+    """A controller that acts on a learned representation, or for a learned reward, or both.
+
+    Each part trains by its own losses, and its state, info and metrics stand under its name.
+    """
+
+    omitted_options: ClassVar = {"learning_rate", "optimizer", "max_grad_norm"}
+
+    controller: Factory = "ppo"
+    """Chooses the actions. A name, or from Python any callable of the two specs."""
+    representation: Factory | None = None
+    """A part whose output the controller sees in place of the observation."""
+    reward: Factory | None = None
+    """A part that replaces the reward. The controller also sees its output."""
+    memory: Memory = None
+    """A recurrent core in the controller."""
+    critic_only: Sequence[str] = ()
+    """Paths of the observation that pass the representation by, to the controller's critic."""
+
+    def build(self) -> None:
+        self.parts: Any = torch.nn.ModuleDict()
+        options: dict[str, Any] = {"memory": self.memory} if self.memory else {}
+        options |= {"critic_only": ["critic_only"]} if self.critic_only else {}
+        for name in filter(self.options.get, _KINDS):
+            self._add(name, **(options if name == "controller" else {}))
+        self.state_spec = {name: part.state_spec for name, part in self.parts.items()}
+        self.train_state_spec = {
+            name: part.state_spec if part.train_state_spec is None else part.train_state_spec
+            for name, part in self.parts.items()
+        }
+        vars(self)["plays_both_seats"] = self.parts["controller"].plays_both_seats
+        for name in ("rollout_step", "predict_step"):
+            if any(is_eager(getattr(part, name)) for part in self.parts.values()):
+                step = getattr(self, name)
+                vars(self)[name] = eager(functools.wraps(step)(functools.partial(step)))
+
+    def initial_train_state(self, stored: Nest, batch_size: int) -> Nest:
+        parts = self.parts.items()
+        return {name: part.initial_train_state(stored[name], batch_size) for name, part in parts}
+
+    def rollout_step(self, time_step: TimeStep, state: Nest) -> AlgStep:
+        steps = self._act(time_step, state, lambda part: part.rollout_step)
+        info = {name: step.info for name, step in steps.items()}
+        info["reward_output"] = steps["reward"].output if self.reward else ()
+        return AlgStep(steps["controller"].output, {n: s.state for n, s in steps.items()}, info)
+
+    def predict_step(self, time_step: TimeStep, state: Nest) -> AlgStep:
+        steps = self._act(time_step, state, lambda part: part.predict_step)
+        return AlgStep(steps["controller"].output, {n: s.state for n, s in steps.items()})
+
+    def train_step(self, experience: Experience, state: Nest) -> AlgStep:
+        raise TypeError("An Agent trains through the phases of its parts.")
+
+    def after_iteration(self, experience: Experience) -> None:
+        seen = {name: self.experience_of(name, experience) for name in self.parts}
+        for name, part in self.parts.items():
+            part.after_iteration(seen[name])
+
+    def phases(self) -> list[Phase]:
+        """The controller's come first, so that they see the representation that acted."""
+        own = {name: part.phases() for name, part in reversed(list(self.parts.items()))}
+        leading = own["controller"][0].source if own["controller"] else Rollout()
+        return [self._nested(name, phase, leading) for name in own for phase in own[name]]
+
+    def experience_of(self, name: str, experience: Experience) -> Experience:
+        """The agent's experience as one of its parts sees it. Call it without gradient."""
+        steps, info = experience.time_step, experience.rollout_info
+
+        def own(name: str) -> Experience:
+            seen = steps._replace(observation=self._shown(name, steps.observation, outputs))
+            state = experience.state[name]
+            return experience._replace(time_step=seen, rollout_info=info[name], state=state)
+
+        outputs = {"reward": info["reward_output"]}
+        with mode(self, training=False):
+            if self.reward and name != "reward":
+                steps = steps._replace(reward=self.parts.reward.reward(own("reward")))
+            if self.representation and name == "controller":
+                part, batch = self.parts.representation, own("representation")
+                state = part.initial_train_state(nest.index(batch.state, 0), batch.valid.shape[1])
+                outputs["representation"] = part.train_step(batch, state).output
+        return own(name)
+
+    def _add(self, name: str, **options: Any) -> None:
+        outputs = {known: part.output_spec for known, part in self.parts.items()}
+        specs = self._shown(name, self.observation_spec, outputs), self.action_spec
+        seed = derive_seed(self.seed, list(_KINDS).index(name))
+        part = from_factory(self.options[name], specs, seed, **options)
+        role = next((role for role, kind in _KINDS.items() if isinstance(part, kind)), None)
+        if role != name:
+            raise ValueError(
+                f"The {name} cannot be a {type(part).__name__}, which is "
+                f"{f'a {role}' if role else 'no Algorithm'}."
+            )
+        self.parts[name] = part
+
+    def _shown(self, name: str, observation: Nest, outputs: Mapping[str, Nest]) -> Nest:
+        """The observation of a part, or its spec, given the outputs of the parts before it."""
+        if name == "reward":
+            return observation
+        hidden = tuple(nest.get_field(observation, path) for path in self.critic_only)
+        for path in self.critic_only:
+            observation = nest.set_field(observation, path, ())
+        if name == "representation":
+            return observation
+        entries = observation if isinstance(observation, Mapping) else {"observation": observation}
+        if self.representation:
+            entries = {key: entries[key] for key in entries.keys() & {ACTION_MASK}}
+        added = {f"{part}_output": output for part, output in outputs.items()}
+        added = {k: v for k, v in (added | {"critic_only": hidden}).items() if nest.flatten(v)}
+        return {**entries, **added} if added else observation
+
+    def _act(
+        self, time_step: TimeStep, state: Nest, method: Callable[[Any], Any]
+    ) -> dict[str, AlgStep]:
+        steps: dict[str, AlgStep] = {}
+        for name, part in self.parts.items():
+            outputs = {known: step.output for known, step in steps.items()}
+            seen = time_step._replace(observation=self._shown(name, time_step.observation, outputs))
+            steps[name] = method(part)(seen, state[name])
+            if name == "reward":  # whose reward is known only in training
+                time_step = time_step._replace(reward=torch.zeros_like(time_step.discount))
+        return steps
+
+    def _nested(self, name: str, phase: Phase, leading: Rollout | Replay) -> Phase:
+        """A part's phase, over the agent's experience and state."""
+
+        def preprocess(experience: Experience) -> Experience:
+            own = self.experience_of(name, experience)
+            own = phase.preprocess(own) if phase.preprocess else own
+            return own._replace(state=experience.state)
+
+        def step(experience: Experience, state: Nest) -> AlgStep:
+            own = experience._replace(state=experience.state and experience.state[name])
+            result = phase.step(own, state[name])
+            return result._replace(state=state | {name: result.state})
+
+        step.__name__ = f"{name}.{getattr(phase.step, '__name__', phase.name)}"
+        return dataclasses.replace(
+            phase,
+            name=f"{name}/{phase.name}" if phase.name else name,
+            step=_like(phase.step, step),
+            preprocess=_like(phase.preprocess, preprocess),
+            source=phase.source if name == "controller" else _following(leading, phase.source),
+        )
+
+
+def _like(original: Any, wrapper: Callable[..., Any]) -> Callable[..., Any]:
+    return eager(wrapper) if is_eager(original) else wrapper
+
+
+def _following(leading: Rollout | Replay, source: Rollout | Replay) -> Rollout | Replay:
+    """A part that asks for rollouts gets as much training, from where the controller gets its."""
+    if isinstance(source, Replay) or source.length:
+        return source
+    if isinstance(leading, Rollout):
+        return dataclasses.replace(source, length=leading.length)
+    size, window = source.batch_size or leading.batch_size, source.window or leading.window
+    shared = ("warmup", "length", "capacity", "state_stride", "frame_stacks")
+    options: dict[str, Any] = {name: getattr(leading, name) for name in shared}
+    return Replay(size, source.epochs / size, window=window, **options)

@@ -1,0 +1,173 @@
+"""Games that are written in plain Python, or come from OpenSpiel, as functional environments."""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any, Literal, NamedTuple, Protocol
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from alfcore import nest
+from alfcore.environments.functional import FunctionalEnvironment, Transition
+from alfcore.extras import require
+from alfcore.nest import Nest
+from alfcore.options import Count, check_option
+from alfcore.specs import BoundedTensorSpec, TensorSpec
+from alfcore.steps import eager
+
+_NO_MOVE = -1
+_REMEMBERED = 4096
+
+
+class Game(Protocol):
+    """A game without chance, in its starting position. `play` changes it in place."""
+
+    num_actions: int
+    max_moves: int
+    """A game that lasts this long is cut off."""
+    players: int
+    """1, or 2 who take turns and of whom one loses what the other wins."""
+
+    def player(self) -> int:
+        """Who is to move, 0 or 1. A game for one does not need this."""
+
+    def observation(self) -> Nest:
+        """Arrays or numbers that show the position to the player to move."""
+
+    def legal_actions(self) -> Sequence[int]:
+        """When there are none, the game is over."""
+
+    def play(self, action: int) -> float:
+        """Make a move, and return the mover's reward."""
+
+
+class _Position(NamedTuple):
+    observation: Nest
+    action_mask: Any
+    player: Any
+    reward: Any
+
+
+class GameEnvironment(FunctionalEnvironment):
+    """Runs the `Game` that `make()` builds. It is never traced.
+
+    The state is the moves so far, `[B, max_moves]` padded with -1, from which a position is played
+    anew. The observation shows them as "moves", which a planner needs and its networks pass over.
+    """
+
+    only_for_planning = ("moves",)
+
+    def __init__(self, make: Callable[[], Game]) -> None:
+        super().__init__()
+        game, self._make = make(), make
+        for name in ("num_actions", "max_moves", "players", "observation", "legal_actions", "play"):
+            if not hasattr(game, name):
+                raise TypeError(f"{type(game).__name__} is no Game: it has no {name}.")
+        self.players = check_option("players", game.players, Literal[1, 2])
+        self._count: int = check_option("num_actions", game.num_actions, Count)
+        self.max_episode_steps: int = check_option("max_moves", game.max_moves, Count)
+        self._position = functools.lru_cache(_REMEMBERED)(self._play)
+        self.action_spec = BoundedTensorSpec((), torch.int64, 0, self._count - 1)
+        seen = nest.array_to_tensor(self._position(()).observation)
+        self.observation_spec = {
+            "observation": nest.map_structure(TensorSpec.from_tensor, seen),
+            "action_mask": TensorSpec(self._count, torch.bool),
+            "moves": BoundedTensorSpec(game.max_moves, torch.int32, _NO_MOVE, self._count - 1),
+        }
+
+    def reset(self, batch_size: int) -> Tensor:
+        shape = batch_size, self.max_episode_steps
+        return torch.full(shape, _NO_MOVE, dtype=torch.int32, device=self.device)
+
+    @eager
+    def step(self, state: Tensor, action: Tensor) -> Transition:
+        slots = torch.arange(self.max_episode_steps, device=state.device)
+        is_next = slots == (state != _NO_MOVE).sum(1, keepdim=True)
+        is_live = self._positions(state).action_mask.any(1, keepdim=True)
+        state = torch.where(is_next & is_live, action[:, None].int(), state)
+        after, has_moved = self._positions(state), (is_next & is_live).any(1)
+        return Transition(state, after.reward * has_moved, ~after.action_mask.any(1) | ~has_moved)
+
+    def player(self, state: Tensor) -> Tensor:
+        return self._positions(state).player  # type: ignore[no-any-return]
+
+    def observe(self, state: Tensor) -> Nest:
+        observation, mask, *_ = self._positions(state)
+        return {"observation": observation, "action_mask": mask, "moves": state}
+
+    def state_from(self, observation: Nest) -> Nest:
+        return observation["moves"]
+
+    def _positions(self, state: Tensor) -> _Position:
+        each = [self._position(tuple(row[row != _NO_MOVE].tolist())) for row in state.cpu().numpy()]
+        batch = nest.fast_map_structure(lambda *rows: torch.from_numpy(np.stack(rows)), *each)
+        return nest.to_device(batch, state.device)  # type: ignore[no-any-return]
+
+    def _play(self, moves: tuple[int, ...]) -> _Position:
+        game, reward = self._make(), 0.0
+        for count, move in enumerate(moves, 1):
+            if count == len(moves) and move not in game.legal_actions():
+                raise ValueError(f"Move {move} is not legal after the moves {list(moves[:-1])}.")
+            reward = game.play(move)
+        mask, legal = np.zeros(self._count, bool), list(game.legal_actions())
+        if not all(0 <= action < self._count for action in legal):
+            raise ValueError(f"legal_actions gave {legal}, but num_actions is {self._count}.")
+        mask[legal] = True
+        player = game.player() if self.players == 2 and legal else 0
+        if player not in (0, 1) or reward is None:
+            raise ValueError(
+                f"player must give 0 or 1, and play a reward, but they gave {player} and {reward}."
+            )
+        # A bare list is an array, and only dicts and tuples nest.
+        seen = game.observation()
+        seen = np.array(seen) if isinstance(seen, list) else seen
+        seen = nest.map_structure(lambda leaf: np.array(leaf, np.float32), seen)
+        return _Position(seen, mask, np.int64(player), np.float32(reward))
+
+
+class OpenSpiel(GameEnvironment):
+    """A game of OpenSpiel, by a name such as "breakthrough(rows=6,columns=6)".
+
+    The observation is its tensor, "board", and the "player" to move.
+    """
+
+    def __init__(self, name: str = "tic_tac_toe") -> None:
+        pyspiel = require("pyspiel", "games")
+        if name.partition("(")[0] not in pyspiel.registered_names():
+            raise ValueError(f"OpenSpiel has no game {name!r}.")
+        game, kinds = pyspiel.load_game(name), pyspiel.GameType
+        kind = game.get_type()
+        for lack, holds in {
+            "turns": kind.dynamics == kinds.Dynamics.SEQUENTIAL,
+            "no chance": kind.chance_mode == kinds.ChanceMode.DETERMINISTIC,
+            "nothing hidden": kind.information == kinds.Information.PERFECT_INFORMATION,
+            "a zero sum": game.num_players() == 1 or kind.utility == kinds.Utility.ZERO_SUM,
+            "an observation tensor": kind.provides_observation_tensor,
+        }.items():
+            if not holds:
+                raise ValueError(f"alfcore plays games with {lack}, and {name!r} is not one.")
+        super().__init__(functools.partial(_SpielGame, game))
+
+
+class _SpielGame:
+    def __init__(self, game: Any) -> None:
+        self.num_actions, self.max_moves = game.num_distinct_actions(), game.max_game_length()
+        self.players, self._shape = game.num_players(), game.observation_tensor_shape()
+        self._state = game.new_initial_state()
+
+    def player(self) -> int:
+        return max(int(self._state.current_player()), 0)
+
+    def observation(self) -> Nest:
+        board = np.reshape(self._state.observation_tensor(self.player()), self._shape)
+        return {"board": board, "player": self.player()}
+
+    def legal_actions(self) -> Sequence[int]:
+        return self._state.legal_actions()  # type: ignore[no-any-return]
+
+    def play(self, action: int) -> float:
+        mover = self.player()
+        before = self._state.player_return(mover)
+        self._state.apply_action(action)
+        return float(self._state.player_return(mover) - before)

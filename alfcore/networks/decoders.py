@@ -1,0 +1,73 @@
+"""From features back to the leaves of an observation."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import TypeAlias
+
+from torch import Tensor, nn
+
+from alfcore import nest
+from alfcore.distributions import Categorical
+from alfcore.nest import Nest
+from alfcore.nest.fields import is_under
+from alfcore.networks.encoders import flatten_leaf, is_bytes, leaf_kind
+from alfcore.networks.heads import Projection
+from alfcore.networks.layers import Activation, mlp
+from alfcore.networks.network import as_network
+from alfcore.options import suggest
+from alfcore.specs import TensorSpec
+from alfcore.specs.masks import ACTION_MASK
+
+Decoders: TypeAlias = Mapping[str, nn.Module | Callable[[TensorSpec], nn.Module]] | None
+"""By the path of a leaf, a module from features to its shape, or a function of the features' spec.
+
+For categories it gives logits, in one more dimension.
+"""
+
+
+class LeafDecoders(nn.Module):
+    """A decoder for each leaf apart from the masks. By default it is layers of `hidden_sizes`."""
+
+    def __init__(
+        self,
+        input_size: int,
+        spec: Nest,
+        hidden_sizes: Sequence[int] = (64,),
+        activation: Activation = "relu",
+        decoders: Decoders = None,
+    ) -> None:
+        super().__init__()
+        leaves, decoders = dict(nest.flatten_with_path(spec)), decoders or {}
+        self.specs = {p: s for p, s in leaves.items() if not is_under(p, ACTION_MASK)} or leaves
+        for path in decoders.keys() - self.specs.keys():
+            raise ValueError(f"There is no leaf {path!r} to decode. {suggest(path, self.specs)}")
+        self.decoders = nn.ModuleList()
+        for path, leaf in self.specs.items():
+            shape = (*leaf.shape, *([leaf.num_choices] if leaf_kind(leaf) == "category" else []))
+            if path in decoders:
+                decoder = decoders[path]
+            else:
+                decoder = mlp(input_size, hidden_sizes, activation)
+                decoder.append(Projection([input_size, *hidden_sizes][-1], shape, 0.1))
+            network = as_network(decoder, TensorSpec(input_size))
+            if network.output_spec != TensorSpec(shape):
+                raise ValueError(
+                    f"The decoder of {path!r} must give shape {shape}, not {network.output_spec}."
+                )
+            self.decoders.append(network)
+
+    def forward(self, features: Tensor) -> dict[str, Tensor]:
+        """By path, the logits of categories and the means of other leaves, bytes as 0 to 1."""
+        pairs = zip(self.specs, self.decoders, strict=True)
+        return {path: decoder(features)[0] for path, decoder in pairs}
+
+    def losses(self, features: Tensor, observation: Nest) -> dict[str, Tensor]:
+        """By path, the cross-entropy or half the squared error, summed over the leaf."""
+        targets, losses = dict(nest.flatten_with_path(observation)), {}
+        for path, decoded in self(features).items():
+            spec, target = self.specs[path], targets[path]
+            if leaf_kind(spec) == "category":
+                losses[path] = -Categorical(decoded, spec).log_prob(target)
+            else:
+                error = decoded - (target / 255 if is_bytes(spec) else target.float())
+                losses[path] = flatten_leaf(error.square(), spec.ndim).sum(-1) / 2
+        return losses

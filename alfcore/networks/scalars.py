@@ -1,0 +1,36 @@
+"""Values and rewards as distributions over a fixed support, so that no loss depends on scale."""
+
+import math
+
+import torch
+from torch import Tensor, nn
+
+from alfcore.networks.heads import Projection
+
+
+class ScalarHead(nn.Module):
+    """Logits over the integers of h(x) = sign(x) (sqrt(|x| + 1) - 1) (Schrittwieser et al. 2020).
+
+    It starts at 0, and can give numbers up to `limit` in size.
+    """
+
+    support: Tensor
+
+    def __init__(self, input_size: int, limit: float) -> None:
+        super().__init__()
+        reach = math.ceil(math.sqrt(limit + 1) - 1)
+        self.register_buffer("support", torch.arange(-reach, reach + 1.0), persistent=False)
+        self.logits = Projection(input_size, (len(self.support),))
+        # Mass that is left on far bins would blur small values for a long time.
+        self.logits.bias.detach().copy_(-2 * self.support.abs().log1p())
+
+    def forward(self, features: Tensor) -> Tensor:
+        mean: Tensor = self.logits(features).softmax(-1) @ self.support
+        return mean * (mean.abs() + 2)
+
+    def loss(self, features: Tensor, target: Tensor) -> Tensor:
+        """The cross-entropy with the target, which is split between its two nearest bins."""
+        squeezed = (target.sign() * ((target.abs() + 1).sqrt() - 1)).detach()
+        squeezed = squeezed.clamp(self.support[0], self.support[-1])
+        weights: Tensor = (1 - (squeezed[..., None] - self.support).abs()).clamp_min(0)
+        return -(weights * self.logits(features).log_softmax(-1)).sum(-1)

@@ -1,0 +1,68 @@
+"""Monte Carlo tree search, as a function of a root and a model."""
+
+from collections.abc import Callable
+from typing import NamedTuple, TypeAlias
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from alfcore.nest import Nest
+from alfcore.options import Count, Fraction, NonNegative, check_option
+from alfcore.search.selection import PUCT, Selection
+from alfcore.search.tree import Leaves, Node, Tree
+
+Model: TypeAlias = Callable[[Nest, Nest], Node]
+"""From `[B, ...]` states and actions to the positions that follow."""
+
+
+class SearchResult(NamedTuple):
+    action: Nest
+    """`[B, ...]`."""
+    policy: Tensor
+    """`[B, A]`, the improved policy over the root's edges. All 0 for a terminated root."""
+    value: Tensor
+    """`[B]`, the Q of the root's visited edges, averaged by `policy`."""
+    tree: Tree
+
+
+@torch.no_grad()
+def mcts(
+    root: Node,
+    model: Model,
+    simulations: int,
+    selection: Selection = PUCT(),  # noqa: B008
+    *,
+    gamma: float = 1.0,
+    explore: bool = False,
+    temperature: float = 0.0,
+) -> SearchResult:
+    """Search B positions at once. Each simulation calls `model` once, for all of them.
+
+    Args:
+        root: The positions.
+        model: It is never called on a terminated position, unless that is a root.
+        simulations: For each tree.
+        selection: `PUCT`, `Gumbel`, or a rule of your own.
+        gamma: The discount factor.
+        explore: Add the rule's noise at the root.
+        temperature: Above 0, draw the action in proportion to policy^(1 / temperature).
+    """
+    temperature = check_option("temperature", temperature, NonNegative)
+    simulations = check_option("simulations", simulations, Count)
+    tree = Tree(root, simulations, check_option("gamma", gamma, Fraction))
+    selection.explore(tree, noisy=explore)
+    for _ in range(simulations):
+        leaves = selection.select(tree)
+        tree.expand(leaves, model(*tree.inputs(leaves)))
+        tree.back_up(leaves)
+    edge, policy = selection.decide(tree)
+    if temperature:
+        noise = torch.empty_like(policy).exponential_().clamp_min_(1e-300).log_()
+        edge = (policy.log() - temperature * noise).argmax(1)
+    visits = tree.root("visits")
+    weights = policy * (visits > 0)
+    total = (weights * tree.root("total") / visits.clamp_min(1)).sum(1)
+    value = total / weights.sum(1).clamp_min(1e-300)
+    action = tree.actions(Leaves(np.zeros(len(edge), np.int64), edge.numpy()))
+    return SearchResult(action, policy.float().to(tree.device), value.float().to(tree.device), tree)
