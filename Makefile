@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := $(BIN)/pip install --quiet --constraint constraints.txt
 
-.PHONY: demo test test-full lint bench-learning bench-speed bench-replay
+.PHONY: demo test test-full lint bench-learning bench-games bench-speed bench-search bench-replay
 
 demo: .venv/installed
 	$(BIN)/alfcore train ppo CartPole-v1 --steps 100000
@@ -19,8 +19,14 @@ lint: .venv/installed
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-bench-learning: .venv/installed
+bench-learning: .venv/peers-installed
 	$(BIN)/python -m benchmarks.learning $(ARGS)
+
+bench-games: .venv/installed
+	$(BIN)/python -m benchmarks.games $(ARGS)
+
+bench-search: .venv/peers-installed
+	$(BIN)/python -m benchmarks.search
 
 bench-speed: .venv/peers-installed
 	$(BIN)/python -m benchmarks.speed $(ARGS)

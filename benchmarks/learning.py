@@ -16,9 +16,10 @@ from rich.console import Console
 from rich.table import Table
 
 import alfcore
-from alfcore.algorithms import A2C, DDPG, DQN, PPO, SAC, TD3, TRPO, Algorithm
+from alfcore.algorithms import A2C, DDPG, DQN, PPO, SAC, TD3, TRPO, Algorithm, Merlin, MuZero
 from alfcore.data import Hindsight
 from alfcore.testing import MemoryProbe
+from examples import skills
 from examples.bit_flip import BitFlip
 from examples.cue_task import CueTask
 
@@ -44,7 +45,8 @@ class Row(NamedTuple):
     steps: int
     target: float | None = None
     env_options: Mapping[str, Any] = {}
-    metric: str = "return"
+    metric: str | Callable[[Any], float] = "return"
+    """Of the evaluation, or a function of the trained agent."""
 
 
 ROWS = {
@@ -53,9 +55,6 @@ ROWS = {
     "ppo-pendulum": Row(PPO, "Pendulum-v1", 300_000, -190),
     "ppo-lstm-cartpole-no-velocity": Row(
         partial(PPO, memory="lstm"), cartpole_without_velocities, 200_000, 475
-    ),
-    "ppo-gru-cartpole-no-velocity": Row(
-        partial(PPO, memory="gru"), cartpole_without_velocities, 200_000
     ),
     "ppo-cartpole-no-velocity": Row(PPO, cartpole_without_velocities, 200_000),
     "ppo-lstm-cue": Row(partial(PPO, memory="lstm"), CueTask, 50_000),
@@ -82,6 +81,24 @@ ROWS = {
         30_000,
         0.99,
     ),
+    "muzero-cartpole": Row(MuZero, "CartPole-v1", 100_000, 450),
+    "muzero-pendulum": Row(MuZero, "Pendulum-v1", 100_000, -400),
+    "merlin-cue-10": Row(Merlin, partial(MemoryProbe, gap=10), 50_000, 0.99),
+    "diayn-point-mass": Row(
+        skills.make_agent,
+        skills.PointMass,
+        30_000,
+        0.9,
+        metric=lambda a: skills.paths(a, EPISODES)[2],
+    ),
+}
+ROWS |= {
+    f"ppo-{memory}-{name}": Row(partial(PPO, memory=memory), env, steps)
+    for name, env, steps in [
+        ("cue-30", partial(MemoryProbe, gap=30), 100_000),
+        ("repeat-previous", "popgym:popgym-RepeatPreviousEasy-v0", 200_000),
+    ]
+    for memory in ("lstm", "gru", "transformer", "external")
 }
 
 
@@ -90,6 +107,8 @@ def score(row: Row, seed: int) -> float:
     with alfcore.make_env(row.env, ENVS, seed=100 * seed, **row.env_options) as env:
         agent = row.algorithm(env.observation_spec(), env.action_spec(), seed=seed)
         alfcore.train(agent, env, row.steps, seed=seed, progress=False)
+    if callable(row.metric):
+        return row.metric(agent)
     with alfcore.make_env(row.env, 20, seed=10_000 + 100 * seed, **row.env_options) as env:
         return alfcore.evaluate(agent, env, EPISODES).metrics[row.metric]
 

@@ -78,7 +78,7 @@ def both_peers(kind: str) -> dict[str, tuple]:
 
 def ppo(memory: str | None) -> dict[str, Callable[[], Trainer]]:
     own = {"unroll_length": 128, "epochs": 4, "batch_size": 256, "normalize_rewards": False}
-    own |= {"memory": memory, "sequence_length": 128}
+    own |= {"memory": memory, "sequence_length": 128, "entropy_weight": 0.0}
     layers = {"net_arch": [64, 64]} | ({"lstm_hidden_size": 64} if memory else {})
     theirs = {"n_steps": 128, "n_epochs": 4, "batch_size": 256, "policy_kwargs": layers}
     peers = {"sb3-contrib": ("sb3_contrib", "RecurrentPPO")} if memory else both_peers("PPO")

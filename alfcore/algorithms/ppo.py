@@ -15,6 +15,7 @@ class PPO(ActorCritic):
     """Proximal policy optimisation: epochs of clipped policy-gradient steps on each rollout."""
 
     learning_rate: Scheduled = Scheduled(LinearSchedule(1e-3))
+    entropy_weight: Scheduled = Scheduled(LinearSchedule(0.02))
     unroll_length: Count | None = None
     """Steps of each environment in a rollout. By default 128, or 1,024 over all if that is more."""
     epochs: Count = 10

@@ -94,28 +94,47 @@ def mode(module: nn.Module, *, training: bool) -> Iterator[None]:
 
     A part whose parameters are all frozen, such as a target or a pretrained encoder, stays in eval.
     """
-    parts = list(module.modules())
+    parts: list[nn.Module] = []
+    frozen: list[int] = []
+    _survey(module, parts, frozen)
     before = [part.training for part in parts]
     if not training and not any(before):
         yield
         return
-    _switch(module, training)
+    wanted = [training] * len(parts)
+    for position in frozen:
+        wanted[position] = False
+    _switch(parts, wanted)
     try:
         yield
     finally:
-        _switch(module, before[0])
+        _switch(parts, before)
         for part, was_training in zip(parts, before, strict=True):
             vars(part)["training"] = was_training
 
 
-def _switch(module: nn.Module, training: bool) -> set[bool]:
-    """`module.train(training)`, far faster. Returns the values of `requires_grad` in the module."""
-    found = {p.requires_grad for p in module._parameters.values() if p is not None}
+def _survey(module: nn.Module, parts: list[nn.Module], frozen: list[int]) -> set[bool]:
+    """List the parts, parents first, and the positions of the frozen ones.
+
+    Returns the values of `requires_grad` in the module.
+    """
+    start, found = (
+        len(parts),
+        {p.requires_grad for p in module._parameters.values() if p is not None},
+    )
+    parts.append(module)
     for child in module._modules.values():
-        found |= set() if child is None else _switch(child, training)
-    vars(module)["training"] = training
-    if training and found == {False}:
-        module.eval()
-    elif type(module).train is not nn.Module.train:
-        module.train(training)
+        if child is not None:
+            found |= _survey(child, parts, frozen)
+    if found == {False}:
+        frozen += range(start, len(parts))
     return found
+
+
+def _switch(parts: list[nn.Module], modes: list[bool]) -> None:
+    """`train(mode)` on each part, far faster. One with a `train` of its own has the last word."""
+    for part, training in zip(parts, modes, strict=True):
+        vars(part)["training"] = training
+    for part, training in zip(parts[::-1], modes[::-1], strict=True):
+        if type(part).train is not nn.Module.train:
+            part.train(training)
