@@ -11,6 +11,7 @@ from alfcore import nest
 from alfcore.algorithms.algorithm import Algorithm
 from alfcore.algorithms.naming import Factory, from_factory
 from alfcore.algorithms.parts import Part, RewardPart
+from alfcore.algorithms.replaying import Replaying
 from alfcore.nest import Nest
 from alfcore.networks.memories import Memory
 from alfcore.networks.network import mode
@@ -37,6 +38,12 @@ class Agent(Algorithm):
     """A part whose output the controller sees in place of the observation."""
     reward: Factory | None = None
     """A part that replaces the reward. The controller also sees its output."""
+    controller_options: Mapping[str, Any] | None = None
+    """Options for the controller, as functools.partial would set them."""
+    representation_options: Mapping[str, Any] | None = None
+    """The same for the representation."""
+    reward_options: Mapping[str, Any] | None = None
+    """The same for the reward part."""
     memory: Memory = None
     """A recurrent core in the controller."""
     critic_only: Sequence[str] = ()
@@ -44,16 +51,27 @@ class Agent(Algorithm):
 
     def build(self) -> None:
         self.parts: Any = torch.nn.ModuleDict()
-        options: dict[str, Any] = {"memory": self.memory} if self.memory else {}
-        options |= {"critic_only": ["critic_only"]} if self.critic_only else {}
-        for name in filter(self.options.get, _KINDS):
-            self._add(name, **(options if name == "controller" else {}))
+        passed: dict[str, Any] = {"memory": self.memory} if self.memory else {}
+        passed |= {"critic_only": ["critic_only"]} if self.critic_only else {}
+        for name in _KINDS:
+            options = self.options[f"{name}_options"] or {}
+            if self.options[name]:
+                self._add(name, {**options, **(passed if name == "controller" else {})})
+            elif options:
+                raise ValueError(f"{name}_options are given, but no {name}.")
+        controller: Any = self.parts["controller"]
+        if set(controller.critic_only) - {"critic_only"}:
+            raise ValueError("Give critic_only to the Agent, and not to its controller.")
+        if self.reward and getattr(controller, "reward_weights", None):
+            raise ValueError(
+                "Give reward_weights to the reward part: the controller sees only its."
+            )
         self.state_spec = {name: part.state_spec for name, part in self.parts.items()}
         self.train_state_spec = {
             name: part.state_spec if part.train_state_spec is None else part.train_state_spec
             for name, part in self.parts.items()
         }
-        vars(self)["plays_both_seats"] = self.parts["controller"].plays_both_seats
+        vars(self)["plays_both_seats"] = controller.plays_both_seats
         for name in ("rollout_step", "predict_step"):
             if any(is_eager(getattr(part, name)) for part in self.parts.values()):
                 step = getattr(self, name)
@@ -84,6 +102,13 @@ class Agent(Algorithm):
     def phases(self) -> list[Phase]:
         """The controller's come first, so that they see the representation that acted."""
         own = {name: part.phases() for name, part in reversed(list(self.parts.items()))}
+        controller = self.parts["controller"]
+        is_recurrent = self.representation and nest.flatten(self.state_spec["representation"])
+        if is_recurrent and isinstance(controller, Replaying):  # it needs windows, as memory does
+            own["controller"] = [
+                dataclasses.replace(p, source=dataclasses.replace(p.source, **controller.windows()))
+                for p in own["controller"]
+            ]
         leading = own["controller"][0].source if own["controller"] else Rollout()
         return [self._nested(name, phase, leading) for name in own for phase in own[name]]
 
@@ -106,11 +131,11 @@ class Agent(Algorithm):
                 outputs["representation"] = part.train_step(batch, state).output
         return own(name)
 
-    def _add(self, name: str, **options: Any) -> None:
+    def _add(self, name: str, options: dict[str, Any]) -> None:
         outputs = {known: part.output_spec for known, part in self.parts.items()}
         specs = self._shown(name, self.observation_spec, outputs), self.action_spec
         seed = derive_seed(self.seed, list(_KINDS).index(name))
-        part = from_factory(self.options[name], specs, seed, **options)
+        part = from_factory(self.options[name], specs, seed, options)
         role = next((role for role, kind in _KINDS.items() if isinstance(part, kind)), None)
         if role != name:
             raise ValueError(
@@ -183,4 +208,5 @@ def _following(leading: Rollout | Replay, source: Rollout | Replay) -> Rollout |
     size, window = source.batch_size or leading.batch_size, source.window or leading.window
     shared = ("warmup", "length", "capacity", "state_stride", "frame_stacks")
     options: dict[str, Any] = {name: getattr(leading, name) for name in shared}
+    options["burn_in"] = leading.burn_in if window > 1 else 0
     return Replay(size, source.epochs / size, window=window, **options)

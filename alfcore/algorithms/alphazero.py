@@ -38,7 +38,7 @@ class AlphaZero(Searching, Replaying):
     def build(self) -> None:
         super().build()
         self.rules = self.build_rules(self.model)
-        options = self.encoder_options() | {"ignore": self.rules.only_for_planning}
+        options = self.encoder_options()
         self.actor = ActorDistributionNetwork(
             self.percept_spec.observation, self.action_spec, heads=self.heads, **options
         )
@@ -50,7 +50,7 @@ class AlphaZero(Searching, Replaying):
         return self._node(world, time_step.observation, player=self.rules.player(world)), state
 
     def successor(self, state: Nest, action: Nest) -> Node:
-        state, facts = follow_rules(self.rules, state, action)
+        state, facts = follow_rules(self.rules, state, action, self.reward_weights)
         return self._node(state, self.rules.observe(state), **facts)
 
     def train_step(self, experience: Experience, state: Nest) -> AlgStep:

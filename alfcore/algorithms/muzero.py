@@ -121,8 +121,9 @@ class MuZero(Searching, Replaying):
         return experience._replace(rollout_info=found)
 
     def train_step(self, experience: Experience, state: Nest) -> AlgStep:
-        steps, rows = self.with_scalar_reward(experience.time_step), len(experience.valid)
-        rows, discount = rows - self.model_steps - self.n_step, signed_discount(steps)
+        steps = self.with_scalar_reward(experience.time_step)
+        discount = signed_discount(steps)
+        rows = max(len(discount) - self.model_steps - self.n_step, 0)  # none in a burn-in
         real, state = self.represent(steps, state)
         with torch.no_grad():
             values = self.value_head(self.prediction(real)) * (steps.discount != 0)

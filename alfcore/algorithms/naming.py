@@ -24,7 +24,9 @@ def built_in() -> dict[str, type[Algorithm]]:
     return {name.lower(): kind for name, kind in public.items() if is_algorithm(kind)}
 
 
-def from_factory(factory: Factory, specs: tuple[Nest, Nest], seed: int, **options: Any) -> Any:
+def from_factory(
+    factory: Factory, specs: tuple[Nest, Nest], seed: int, options: dict[str, Any]
+) -> Any:
     """Build it. A class, or a partial of one that sets no seed, gets `seed`."""
     if isinstance(factory, str):
         if factory.lower() not in (known := built_in()):
@@ -34,5 +36,5 @@ def from_factory(factory: Factory, specs: tuple[Nest, Nest], seed: int, **option
     if twice := options.keys() & bound.keywords.keys():
         raise ValueError(f"{twice.pop()} is given both to the Agent and to its part.")
     if is_algorithm(bound.func) and "seed" not in bound.keywords:
-        options["seed"] = seed
+        options = {"seed": seed} | options
     return bound(*specs, **options)

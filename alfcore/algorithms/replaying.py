@@ -55,10 +55,15 @@ class Replaying(Neural):
         options |= {"capacity": self.replay_size, "length": self.unroll_length}
         options["updates_per_step"] = self.updates_per_step or (0.25 if self.memory else 1.0)
         options |= {"warmup": self.warmup_steps, "lookahead": self.n_step}
-        if self.memory:
-            options |= {"window": self.sequence_length, "burn_in": self.burn_in}
-            options |= {"state_stride": self.state_stride}
-        return Replay(**options | changes)
+        return Replay(**options | (self.windows() if self.memory else {}) | changes)
+
+    def windows(self) -> dict[str, Any]:
+        """The options of a `Replay` for training with memory."""
+        return {
+            "window": self.sequence_length,
+            "burn_in": self.burn_in,
+            "state_stride": self.state_stride,
+        }
 
     def phases(self) -> list[Phase]:
         return [self.phase(source=self.replay())]

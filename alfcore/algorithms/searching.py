@@ -1,7 +1,7 @@
 """What the algorithms that act by tree search share."""
 
 import abc
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, ClassVar, Literal, NamedTuple, TypeAlias
 
 import torch
@@ -13,6 +13,7 @@ from alfcore.algorithms.checks import require_same_specs
 from alfcore.distributions import compute_log_probability
 from alfcore.environments import FunctionalEnvironment
 from alfcore.environments.factory import built_in
+from alfcore.environments.games import build_any
 from alfcore.nest import Nest
 from alfcore.options import Count, Fraction, Positive
 from alfcore.search import AllActions, Node, SearchResult, Selection
@@ -24,8 +25,8 @@ from alfcore.updates import Scheduled
 
 _MOST_LISTED, _USUAL_CANDIDATES = 512, 16
 
-Rules: TypeAlias = str | FunctionalEnvironment | Callable[[], FunctionalEnvironment] | None
-"""A functional environment, its built-in id, or a function that builds it."""
+Rules: TypeAlias = str | FunctionalEnvironment | Callable[[], Any] | None
+"""A functional environment, its built-in id, or a function that builds it or a `Game`."""
 
 
 class Findings(NamedTuple):
@@ -75,7 +76,7 @@ class Searching(Algorithm):
                 "model=, such as 'alfcore/TicTacToe' or a FunctionalEnvironment, or use MuZero."
             )
         made: Any = built_in(model) if isinstance(model, str) else model
-        made = made if isinstance(made, FunctionalEnvironment) else made()
+        made = made if isinstance(made, FunctionalEnvironment) else build_any(made)
         if not isinstance(made, FunctionalEnvironment):
             raise ValueError(
                 f"model must be a FunctionalEnvironment, but got {made!r}. Use MuZero."
@@ -154,9 +155,10 @@ def signed_discount(time_step: TimeStep) -> Tensor:
 
 
 def follow_rules(
-    rules: FunctionalEnvironment, state: Nest, action: Nest
+    rules: FunctionalEnvironment, state: Nest, action: Nest, weights: Sequence[float] | None = None
 ) -> tuple[Nest, dict[str, Tensor]]:
     """The next state, and the fields of its `Node` that the rules decide."""
     state, reward, terminated = rules.step(state, action)
-    total = reward.float().reshape(len(reward), -1).sum(1)
+    parts = reward.float().reshape(len(reward), -1)
+    total = (parts * parts.new_tensor(weights) if weights else parts).sum(1)
     return state, {"reward": total, "terminated": terminated, "player": rules.player(state)}

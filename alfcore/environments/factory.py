@@ -14,7 +14,7 @@ from alfcore.environments.boards import ConnectFour, TicTacToe
 from alfcore.environments.classic import CartPole, Pendulum
 from alfcore.environments.exchange import GymOptions
 from alfcore.environments.functional import FunctionalBatch, FunctionalEnvironment
-from alfcore.environments.games import OpenSpiel
+from alfcore.environments.games import OpenSpiel, build_any
 from alfcore.environments.gym_wrapper import AlfGymWrapper
 from alfcore.environments.parallel import ParallelAlfEnvironment
 from alfcore.options import Count, Positive, Whole, checked, suggest
@@ -43,8 +43,8 @@ def make_env(
 
     Args:
         env: An id (Gymnasium's, or ours such as "alfcore/CartPole"), "module:factory", a factory
-            such as a class, or an environment that exists already: Gymnasium's, a VectorEnv, a
-            FunctionalEnvironment or an AlfEnvironment.
+            such as a class (that of a Game too), or an environment that exists already:
+            Gymnasium's, a VectorEnv, a FunctionalEnvironment or an AlfEnvironment.
         num_envs: How many copies are stepped together.
         seed: Copy i is seeded with seed + i.
         workers: Processes to spread the copies over. With 0 they run in this process.
@@ -121,7 +121,7 @@ def _build(
 
 def _construct(factory: Callable[..., Any], kwargs: Mapping[str, Any]) -> Any:
     try:
-        return factory(**kwargs)
+        return build_any(functools.partial(factory, **kwargs))
     except TypeError as error:
         for name in kwargs:
             if f"unexpected keyword argument {name!r}" in str(error):

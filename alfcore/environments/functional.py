@@ -1,7 +1,7 @@
 """Environments that are pure functions over a state nest, and the adapter that runs them."""
 
 import abc
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any, Literal, NamedTuple
 
 import torch
@@ -43,8 +43,6 @@ class FunctionalEnvironment(nn.Module, abc.ABC):
     max_episode_steps: int | None = None
     players: int = 1
     """With 2 it is a zero-sum game, which defines `player`. A reward is the mover's."""
-    only_for_planning: Sequence[str] = ()
-    """Paths of the observation that `state_from` needs, and that networks should pass over."""
     _anchor: Tensor
 
     def __init__(self) -> None:

@@ -14,10 +14,12 @@ from alfcore.extras import require
 from alfcore.nest import Nest
 from alfcore.options import Count, check_option
 from alfcore.specs import BoundedTensorSpec, TensorSpec
+from alfcore.specs.masks import PLANNER_STATE
 from alfcore.steps import eager
 
 _NO_MOVE = -1
 _REMEMBERED = 4096
+_PROBED_MOVES = 8
 
 
 class Game(Protocol):
@@ -25,7 +27,7 @@ class Game(Protocol):
 
     num_actions: int
     max_moves: int
-    """A game that lasts this long is cut off."""
+    """A game that lasts this long is over."""
     players: int
     """1, or 2 who take turns and of whom one loses what the other wins."""
 
@@ -53,13 +55,15 @@ class GameEnvironment(FunctionalEnvironment):
     """Runs the `Game` that `make()` builds. It is never traced.
 
     The state is the moves so far, `[B, max_moves]` padded with -1, from which a position is played
-    anew. The observation shows them as "moves", which a planner needs and its networks pass over.
+    anew. The observation shows them as "planner_state", which networks pass over.
     """
-
-    only_for_planning = ("moves",)
 
     def __init__(self, make: Callable[[], Game]) -> None:
         super().__init__()
+        if not callable(make):
+            raise TypeError(
+                f"Pass what builds the game, such as {type(make).__name__}, not a game."
+            )
         game, self._make = make(), make
         for name in ("num_actions", "max_moves", "players", "observation", "legal_actions", "play"):
             if not hasattr(game, name):
@@ -67,13 +71,15 @@ class GameEnvironment(FunctionalEnvironment):
         self.players = check_option("players", game.players, Literal[1, 2])
         self._count: int = check_option("num_actions", game.num_actions, Count)
         self.max_episode_steps: int = check_option("max_moves", game.max_moves, Count)
-        self._position = functools.lru_cache(_REMEMBERED)(self._play)
+        self._require_no_chance()
         self.action_spec = BoundedTensorSpec((), torch.int64, 0, self._count - 1)
         seen = nest.array_to_tensor(self._position(()).observation)
         self.observation_spec = {
             "observation": nest.map_structure(TensorSpec.from_tensor, seen),
             "action_mask": TensorSpec(self._count, torch.bool),
-            "moves": BoundedTensorSpec(game.max_moves, torch.int32, _NO_MOVE, self._count - 1),
+            PLANNER_STATE: BoundedTensorSpec(
+                game.max_moves, torch.int32, _NO_MOVE, self._count - 1
+            ),
         }
 
     def reset(self, batch_size: int) -> Tensor:
@@ -94,10 +100,30 @@ class GameEnvironment(FunctionalEnvironment):
 
     def observe(self, state: Tensor) -> Nest:
         observation, mask, *_ = self._positions(state)
-        return {"observation": observation, "action_mask": mask, "moves": state}
+        return {"observation": observation, "action_mask": mask, PLANNER_STATE: state}
 
     def state_from(self, observation: Nest) -> Nest:
-        return observation["moves"]
+        return observation[PLANNER_STATE]
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if name != "_position"}
+
+    @functools.cached_property
+    def _position(self) -> Callable[[tuple[int, ...]], _Position]:
+        return functools.lru_cache(_REMEMBERED)(self._play)
+
+    def _require_no_chance(self) -> None:
+        moves: tuple[int, ...] = ()
+        while len(moves) < _PROBED_MOVES:
+            first, *others = (nest.flatten(self._play(moves)) for _ in range(3))
+            if not all(all(map(np.array_equal, first, other)) for other in others):
+                raise ValueError(
+                    f"The moves {list(moves)} lead to different positions, but a Game must have no "
+                    "chance. Write it as a Gymnasium or a functional environment."
+                )
+            if not (mask := self._position(moves).action_mask).any():
+                return
+            moves += (int(mask.argmax()),)
 
     def _positions(self, state: Tensor) -> _Position:
         each = [self._position(tuple(row[row != _NO_MOVE].tolist())) for row in state.cpu().numpy()]
@@ -113,7 +139,7 @@ class GameEnvironment(FunctionalEnvironment):
         mask, legal = np.zeros(self._count, bool), list(game.legal_actions())
         if not all(0 <= action < self._count for action in legal):
             raise ValueError(f"legal_actions gave {legal}, but num_actions is {self._count}.")
-        mask[legal] = True
+        mask[legal] = len(moves) < self.max_episode_steps
         player = game.player() if self.players == 2 and legal else 0
         if player not in (0, 1) or reward is None:
             raise ValueError(
@@ -124,6 +150,13 @@ class GameEnvironment(FunctionalEnvironment):
         seen = np.array(seen) if isinstance(seen, list) else seen
         seen = nest.map_structure(lambda leaf: np.array(leaf, np.float32), seen)
         return _Position(seen, mask, np.int64(player), np.float32(reward))
+
+
+def build_any(make: Callable[[], Any]) -> Any:
+    """What `make` builds; or if that is a `Game`, the environment of such games."""
+    made = make()
+    is_game = hasattr(made, "legal_actions") and not hasattr(made, "step")
+    return GameEnvironment(make) if is_game else made
 
 
 class OpenSpiel(GameEnvironment):

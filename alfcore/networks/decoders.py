@@ -8,14 +8,13 @@ from torch import Tensor, nn
 from alfcore import nest
 from alfcore.distributions import Categorical
 from alfcore.nest import Nest
-from alfcore.nest.fields import is_under
 from alfcore.networks.encoders import flatten_leaf, is_bytes, leaf_kind
 from alfcore.networks.heads import Projection
 from alfcore.networks.layers import Activation, mlp
 from alfcore.networks.network import as_network
 from alfcore.options import suggest
 from alfcore.specs import TensorSpec
-from alfcore.specs.masks import ACTION_MASK
+from alfcore.specs.masks import is_for_networks
 
 Decoders: TypeAlias = Mapping[str, nn.Module | Callable[[TensorSpec], nn.Module]] | None
 """By the path of a leaf, a module from features to its shape, or a function of the features' spec.
@@ -37,7 +36,7 @@ class LeafDecoders(nn.Module):
     ) -> None:
         super().__init__()
         leaves, decoders = dict(nest.flatten_with_path(spec)), decoders or {}
-        self.specs = {p: s for p, s in leaves.items() if not is_under(p, ACTION_MASK)} or leaves
+        self.specs = {p: s for p, s in leaves.items() if is_for_networks(p)} or leaves
         for path in decoders.keys() - self.specs.keys():
             raise ValueError(f"There is no leaf {path!r} to decode. {suggest(path, self.specs)}")
         self.decoders = nn.ModuleList()

@@ -14,7 +14,7 @@ from alfcore.networks.layers import Activation, mlp
 from alfcore.networks.memories import Memory, make_core
 from alfcore.networks.network import Network, NetworkLike, as_network
 from alfcore.specs import TensorSpec
-from alfcore.specs.masks import ACTION_MASK
+from alfcore.specs.masks import is_for_networks
 from alfcore.specs.values import outer_shape, require_tensor_specs
 
 Encoders: TypeAlias = Mapping[str, NetworkLike] | NetworkLike | None
@@ -43,8 +43,8 @@ class _Route(NamedTuple):
 class LeafEncoders(Network):
     """Encodes the leaves of a nest one by one, and combines the results into a vector.
 
-    Bytes reach their encoder as floats from 0 to 1. A top-level `action_mask` is not read unless
-    it has an encoder or stands alone.
+    Bytes reach their encoder as floats from 0 to 1. A top-level `action_mask` or `planner_state` is
+    not read unless it has an encoder or stands alone.
     """
 
     def __init__(
@@ -126,7 +126,7 @@ def _roots(spec: Nest, custom: list[str], ignore: Sequence[str]) -> list[str]:
             roots[root] = None
     if not roots:
         raise ValueError(f"The network has nothing to read in {spec}, apart from {list(ignore)}.")
-    return [root for root in roots if root in custom or not is_under(root, ACTION_MASK)] or [*roots]
+    return [root for root in roots if root in custom or is_for_networks(root)] or [*roots]
 
 
 class EncodingNetwork(Network):

@@ -10,6 +10,8 @@ from alfcore.options import Count, check_option
 from alfcore.specs import TensorSpec
 
 _FORBIDDEN = -1e9
+# What all keys of a reader add to usage in a step. Two readers still stay well below 1.
+_WEAR = 0.25
 
 
 class MemoryState(NamedTuple):
@@ -28,17 +30,19 @@ class MemoryWithUsage(nn.Module):
         self.state_spec = MemoryState(TensorSpec((size, dim)), TensorSpec(size))
 
     def read(
-        self, state: MemoryState, keys: Tensor, scale: Tensor | float = 1.0
+        self, state: MemoryState, keys: Tensor, scale: Tensor | float = 1.0, wear: float = 1.0
     ) -> tuple[Tensor, MemoryState]:
         """For each key, the written rows weighted by softmax(scale x cosine similarity).
 
         `keys` and the result are `[B, K, dim]`, and `scale` is a number or `[B, K, 1]`. A row's
-        usage grows by its weights.
+        usage grows by its weights, times `wear`. If the reads between two writes add 1 or more, the
+        newest row stays the least used, and a full memory learns nothing more.
         """
         is_written = state.usage[:, None] > 0
         similarity = _unit(keys) @ _unit(state.rows).transpose(1, 2)
         weights = torch.where(is_written, scale * similarity, _FORBIDDEN).softmax(-1) * is_written
-        return weights @ state.rows, state._replace(usage=state.usage + weights.detach().sum(1))
+        usage = state.usage + wear * weights.detach().sum(1)
+        return weights @ state.rows, state._replace(usage=usage)
 
     def write(self, state: MemoryState, content: Tensor) -> MemoryState:
         """Let usage decay, and put `content`, `[B, dim]`, in the least used row with usage 1."""
@@ -75,7 +79,7 @@ class Reader(nn.Module):
         hidden, lstm = self.lstm.step(gates, state.lstm)
         keys = self.keys(hidden).unflatten(-1, (-1, self.memory.dim + 1))
         sharpness = 5 * nn.functional.softplus(keys[..., :1])
-        readout, memory = self.memory.read(memory, keys[..., 1:], sharpness)
+        readout, memory = self.memory.read(memory, keys[..., 1:], sharpness, _WEAR / keys.shape[1])
         state = ReaderState(lstm, readout.flatten(1))
         return torch.cat([hidden, state.readout], -1), state, memory
 

@@ -8,12 +8,11 @@ from torch import Tensor, nn
 
 from alfcore import nest
 from alfcore.nest import Nest
-from alfcore.nest.fields import is_under
 from alfcore.networks.encoders import leaf_kind
 from alfcore.ops import masked_moments
 from alfcore.ops.returns import running_sum
 from alfcore.specs import TensorSpec
-from alfcore.specs.masks import ACTION_MASK
+from alfcore.specs.masks import is_for_networks
 from alfcore.specs.tensor_spec import Dims
 from alfcore.steps import TimeStep
 
@@ -61,8 +60,8 @@ class ObservationNormalizer(nn.Module):
         super().__init__()
         self.positions, self.leaves = [], nn.ModuleList()
         for position, (path, leaf) in enumerate(nest.flatten_with_path(spec)):
-            is_mask = isinstance(spec, Mapping) and is_under(path, ACTION_MASK)
-            if leaf_kind(leaf) == "quantity" and not is_mask:
+            is_read = not isinstance(spec, Mapping) or is_for_networks(path)
+            if leaf_kind(leaf) == "quantity" and is_read:
                 self.positions.append(position)
                 self.leaves.append(Normalizer(leaf.shape, clip))
         self.output_spec = self._map(spec, lambda _, leaf: TensorSpec(leaf.shape))

@@ -32,5 +32,5 @@ class ScalarHead(nn.Module):
         """The cross-entropy with the target, which is split between its two nearest bins."""
         squeezed = (target.sign() * ((target.abs() + 1).sqrt() - 1)).detach()
         squeezed = squeezed.clamp(self.support[0], self.support[-1])
-        weights: Tensor = (1 - (squeezed[..., None] - self.support).abs()).clamp_min(0)
-        return -(weights * self.logits(features).log_softmax(-1)).sum(-1)
+        weights = (1 - (squeezed[..., None] - self.support).abs()).clamp_min(0)
+        return -torch.sum(weights * self.logits(features).log_softmax(-1), -1)

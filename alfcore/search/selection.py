@@ -94,6 +94,8 @@ class Gumbel(Selection):
         tree.plan = np.stack([_halving(int(n), tree.simulations) for n in counts], 1)
 
     def select(self, tree: Tree) -> Leaves:
+        if not len(tree.plan):
+            self.explore(tree, noisy=False)
         settings = tree.noise, tree.plan[tree.size - 1], self._sigma()
         return Leaves(*tree.kernels.descend_by_gumbel(tree.nodes, tree.edges, *settings))
 

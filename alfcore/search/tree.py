@@ -70,7 +70,7 @@ class Tree:
         self.nodes = np.zeros((batch, simulations + 1), kernels.NODE)
         self.edges = np.zeros((batch, simulations + 1, width), kernels.EDGE)
         self.noise = np.zeros((batch, width))
-        self.plan = np.zeros((simulations, batch), np.int64)
+        self.plan = np.zeros((0, batch), np.int64)
         """These two are the selection rule's: one number for each root edge, and for each step."""
         self.size = 0
         self._rows = np.arange(batch)
@@ -82,6 +82,7 @@ class Tree:
             np.zeros(batch, np.int64),
         )
         self._example = {"state": root.state, "actions": root.actions}
+        self._has_players = isinstance(root.player, Tensor)
         self._check(root, "root")
         self._states, self._actions = (
             _Store(part, simulations + 1) for part in (root.state, root.actions)
@@ -156,6 +157,10 @@ class Tree:
         """The kernels check no index, and a copy would broadcast in silence."""
         if not isinstance(node, Node):
             raise TypeError(f"The model must return a Node, but returned {node!r:.200}.")
+        if isinstance(node.player, Tensor) != self._has_players:
+            raise ValueError(
+                "Give player both in the root and in the model's nodes, or in neither."
+            )
         kept, wide = {"state": node.state, "actions": node.actions}, self.noise.shape
         nest.assert_same_structure(self._example, kept)
         like = dict(nest.flatten_with_path(self._example))

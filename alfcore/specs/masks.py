@@ -14,6 +14,13 @@ from alfcore.nest.structure import join_path
 from alfcore.specs.tensor_spec import BoundedTensorSpec, TensorSpec
 
 ACTION_MASK = "action_mask"
+PLANNER_STATE = "planner_state"
+"""The top-level entry of an observation that only `state_from` reads."""
+
+
+def is_for_networks(path: str) -> bool:
+    """Whether networks read this leaf of an observation by default."""
+    return not (is_under(path, ACTION_MASK) or is_under(path, PLANNER_STATE))
 
 
 def choices_per_element(spec: BoundedTensorSpec) -> np.ndarray:

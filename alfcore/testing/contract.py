@@ -86,8 +86,8 @@ def _check_termination(subject: Subject) -> None:
     require_same(
         subject.losses(_with_other_observation(subject, terminated, 1)),
         subject.losses(terminated),
-        f"{subject.name} bootstraps past a termination: its losses depend on the final observation. "
-        "If they are meant to, as a model's are, pass skip=['termination'].",
+        f"{subject.name} bootstraps past a termination: its losses depend on the final "
+        "observation. If they are meant to, as a model's are, pass skip=['termination'].",
         1e-5,
     )
 

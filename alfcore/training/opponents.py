@@ -64,4 +64,5 @@ class Match(AlfEnvironment):
         own = nest.index(time_step, rows)
         if self._opponent == "random":
             return self._random(own.observation, len(own.step_type))
-        return self._opponent(own)
+        reply = self._opponent(own)
+        return reply if nest.is_nested(self.action_spec()) else torch.as_tensor(reply)

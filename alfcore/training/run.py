@@ -1,5 +1,6 @@
 """A run: a collector and a learner, with their counters and records."""
 
+import re
 import time
 from typing import Any
 
@@ -86,7 +87,9 @@ class Run:
             "compiled": any(self.compiled.values()),
         }
         for name, dial in dials_of(self.algorithm).items():
-            if name.endswith("learning_rate"):  # an Agent has one for each part
+            if re.fullmatch(
+                r"(parts\.\w+\.)?learning_rate", name
+            ):  # an Agent has one for each part
                 record[name.removeprefix("parts.").replace(".", "/")] = float(dial.value)
         record |= {f"episode/{name}": value for name, value in summarize(episodes).items()}
         record |= {f"train/{name}": value for name, value in means(self._results).items()}

@@ -30,7 +30,7 @@ from examples import skills
 from tests.matrix import small
 from tests.toys import Echo, assert_close, assert_same_weights, build, stop_at, trained
 
-SMALL_SAC = partial(small(SAC), warmup_steps=20, batch_size=8, unroll_length=8)
+SMALL_SAC = partial(small(SAC), warmup_steps=20, batch_size=8, unroll_length=8, sequence_length=4)
 SMALL_PPO = partial(small(PPO), unroll_length=16, epochs=1, batch_size=64)
 PARTS = {
     "representation": partial(small(MemoryBasedPredictor), batch_size=8, sequence_length=4),
@@ -165,9 +165,9 @@ def test_merlins_policy_does_not_train_its_predictor_and_its_reads_count_as_usag
     env = alfcore.make_env("CartPole-v1", 2, seed=0)
     agent = build(Merlin, env, memory_rows=8, read_keys=1)
     experience = Collector(agent, env).collect(3)
-    # A write adds 1 after a decay of 7/8, and the read of each of the two adds 1.
+    # A write adds 1 after a decay of 7/8, and the read of each of the two adds 1/4.
     assert experience.state.actor[0].memory.usage.sum(-1)[1:3, 0].tolist() == pytest.approx(
-        [2, (2 + 1) * 7 / 8 + 2]
+        [1.25, (1.25 + 0.25) * 7 / 8 + 1.25]
     )
     with torch.no_grad():
         experience = agent.preprocess_experience(experience)
@@ -234,12 +234,15 @@ def test_the_agents_seed_reaches_its_parts():
         ({"controller": DIAYN}, "controller cannot be a DIAYN, which is a reward"),
         ({"reward": "dyain"}, "Did you mean 'diayn'"),
         ({"controller": partial(PPO, memory="gru"), "memory": "lstm"}, "memory is given both"),
+        ({"controller": partial(PPO, critic_only=["x"])}, "Give critic_only to the Agent"),
+        ({"reward": DIAYN, "controller_options": {"reward_weights": [1]}}, "to the reward part"),
+        ({"reward_options": {"skills": 2}}, "but no reward"),
         ({"learning_rate": 0.1}, "Agent has no option 'learning_rate'"),
     ],
 )
 def test_a_wrong_part_is_named(options, message):
     with pytest.raises((ValueError, TypeError), match=message):
-        build(Agent, alfcore.make_env("CartPole-v1"), **options)
+        Agent({"x": TensorSpec(1), "y": TensorSpec(1)}, TensorSpec(1), **options)
 
 
 def test_a_part_is_not_trained_alone():
@@ -250,6 +253,15 @@ def test_a_part_is_not_trained_alone():
 
 def test_the_command_takes_parts_by_name(tmp_path):
     parts = ["--reward", "diayn", "--controller", "a2c", "--representation", "vae"]
-    run = ["--steps", "100", "--run-dir", str(tmp_path)]
+    run = ["--reward-options", "skills=3", "--steps", "100", "--run-dir", str(tmp_path)]
     assert main(["train", "agent", "CartPole-v1", *parts, *run]) == 0
-    assert list(map(type, alfcore.load_run(tmp_path).agent().parts.values())) == [DIAYN, VAE, A2C]
+    parts = alfcore.load_run(tmp_path).agent().parts
+    assert (list(map(type, parts.values())), parts.reward.skills) == ([DIAYN, VAE, A2C], 3)
+
+
+def test_a_representation_with_memory_replays_windows():
+    env, controller = alfcore.make_env("Pendulum-v1"), partial(SAC, burn_in=8, state_stride=4)
+    for part, expected in [(MemoryBasedPredictor, (16, 8, 4)), (VAE, (1, 0, 1))]:
+        for phase in build(Agent, env, representation=part, controller=controller).phases():
+            source = phase.source
+            assert (source.window, source.burn_in, source.state_stride) == expected

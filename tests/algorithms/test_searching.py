@@ -10,8 +10,9 @@ from alfcore import Experience, nest, testing
 from alfcore.algorithms import MCTS, PPO, AlphaZero, MuZero, NeedsModelError
 from alfcore.algorithms.searching import Findings
 from alfcore.cli import main
-from alfcore.environments import GameEnvironment
+from alfcore.environments import FunctionalEnvironment, Transition
 from alfcore.search import Gumbel
+from alfcore.specs import BoundedTensorSpec, TensorSpec
 from alfcore.steps import valid_mask
 from alfcore.training import Collector
 from benchmarks import games
@@ -22,8 +23,15 @@ QUICK = {"batch_size": 32, "learning_rate": 1e-2, "gamma": 0.8, "simulations": 6
 QUICK |= {"hidden_sizes": [32], "updates_per_step": 0.25, "n_step": 2}
 
 
-def nim():
-    return GameEnvironment(Nim)
+class TwoPrizes(FunctionalEnvironment):
+    observation_spec = TensorSpec(1)
+    action_spec, reward_spec = BoundedTensorSpec((), torch.int64, 0, 1), TensorSpec(2)
+
+    def reset(self, batch_size):
+        return torch.zeros(batch_size, 1)
+
+    def step(self, state, action):
+        return Transition(state, torch.tensor([[1.0, 0], [0, 5]])[action], action >= 0)
 
 
 @pytest.mark.parametrize(
@@ -42,7 +50,7 @@ def test_it_solves_every_probe(make):
 
 
 def test_muzero_remembers_a_cue():
-    options = QUICK | {"memory": "gru", "warmup_steps": 100, "model_steps": 1, "burn_in": 0}
+    options = QUICK | {"memory": "gru", "warmup_steps": 100, "model_steps": 1, "burn_in": 2}
     testing.check_learns(partial(MuZero, **options, sequence_length=4), testing.MemoryProbe(gap=2))
 
 
@@ -53,15 +61,15 @@ def test_mcts_agrees_with_minimax():
 
 @pytest.mark.parametrize("kind", [AlphaZero, MuZero])
 def test_self_play_learns_nim(kind):
-    env = alfcore.make_env(nim, 16, seed=0)
-    own = {"model": nim, "eval_simulations": 1} if kind is AlphaZero else {"model_steps": 2}
+    env = alfcore.make_env(Nim, 16, seed=0)
+    own = {"model": Nim, "eval_simulations": 1} if kind is AlphaZero else {"model_steps": 2}
     agent = build(kind, env, **QUICK | own | {"gamma": 1.0, "warmup_steps": 200})
     alfcore.train(agent, env, 3000, compile=False, progress=False)
 
     def perfect(steps):
         return (steps.observation["observation"].argmax(1) % 4 - 1).clamp_min(0)
 
-    result = alfcore.evaluate(agent, alfcore.make_env(nim), 4, opponent=perfect)
+    result = alfcore.evaluate(agent, alfcore.make_env(Nim), 4, opponent=perfect)
     assert result.returns == [1, -1, 1, -1]  # whoever starts can win
 
 
@@ -140,10 +148,10 @@ def test_an_algorithm_for_one_player_is_refused_a_game_for_two():
 @pytest.mark.parametrize("num_envs", [1, 2, 3])
 def test_seats_alternate_and_returns_are_the_algorithms(num_envs):
     """With 3 stones, whoever starts takes them all."""
-    make = partial(GameEnvironment, partial(Nim, 3))
+    make = partial(Nim, 3)
     env = alfcore.make_env(make, num_envs)
     agent = build(MCTS, env, model=make, simulations=20)
-    for opponent in (agent, lambda steps: np.full(len(steps.reward), 2)):
+    for opponent in (agent, lambda steps: [2] * len(steps.reward)):
         result = alfcore.evaluate(agent, env, 6, opponent=opponent)
         assert sorted(result.returns) == [-1] * 3 + [1] * 3
         assert [result.metrics[name] for name in ("wins", "draws", "losses")] == [0.5, 0, 0.5]
@@ -153,3 +161,20 @@ def test_an_opponent_needs_a_game_for_two():
     env = alfcore.make_env("CartPole-v1")
     with pytest.raises(ValueError, match="two players"):
         alfcore.evaluate(build(PPO, env), env, opponent="random")
+
+
+@pytest.mark.parametrize(("weights", "best"), [(None, 1), ([1, 0], 0)])
+def test_a_search_weighs_the_parts_of_a_reward(weights, best):
+    agent = build(AlphaZero, alfcore.make_env(TwoPrizes), model=TwoPrizes, reward_weights=weights)
+    assert alfcore.Policy(agent)([0.0]) == best
+
+
+def test_a_users_game_trains_from_the_shell_and_loads_by_name(tmp_path):
+    flags = ["--steps", "64", "--simulations", "2", "--run-dir", str(tmp_path)]
+    assert main(["train", "alphazero", "tests.toys:Nim", *flags, "--env-kwargs", "stones=5"]) == 0
+    policy = alfcore.load_policy(tmp_path, allow_import=True)
+    seen = {"observation": np.arange(11) == 3, "action_mask": [1, 1, 1]}
+    assert policy(seen | {"planner_state": [1] + [-1] * 9}) == 2
+    assert policy.algorithm.actor.encoder.leaves.output_spec.numel == 11
+    with pytest.warns(UserWarning, match="still plans with the rules"):
+        alfcore.load_run(tmp_path, allow_import=True).env(env_kwargs={"stones": 7})

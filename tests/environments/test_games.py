@@ -1,3 +1,6 @@
+import pickle
+from functools import partial
+
 import numpy as np
 import pettingzoo
 import pyspiel
@@ -99,6 +102,16 @@ def test_what_cannot_be_played_is_refused():
             OpenSpiel(name)
     with pytest.raises(TypeError, match="it has no num_actions"):
         GameEnvironment(dict)
+    with pytest.raises(TypeError, match="such as Nim"):
+        GameEnvironment(Nim())
+    with pytest.raises(ValueError, match="no chance"):
+        GameEnvironment(partial(next, map(Nim, range(10, 0, -1))))
     rules = GameEnvironment(lambda: Nim(2))
     with pytest.raises(ValueError, match=r"Move 2 is not legal after the moves \[\]"):
         rules.step(rules.reset(1), torch.tensor([2]))
+
+
+def test_a_game_is_over_after_its_most_moves_and_can_be_pickled():
+    env = alfcore.make_env(pickle.loads(pickle.dumps(GameEnvironment(partial(Nim, 50)))))
+    steps = [env.step(torch.tensor([0])) for _ in range(11)]
+    assert [step.discount.item() for step in steps] == [1] * 10 + [0]

@@ -48,6 +48,13 @@ def test_a_write_replaces_the_least_used_row_and_not_the_oldest():
     assert memory.write(state, torch.tensor([[7.0, 7]])).rows[0].tolist() == [[1, 0], [7, 7]]
 
 
+def test_a_full_memory_goes_on_taking_in_new_rows():
+    core, inputs = ExternalMemory(TensorSpec(3), 8, rows=16), torch.randn(120, 1, 3)
+    _, before = core(inputs[:100])
+    _, after = core(inputs[100:], before)
+    assert (before[1].rows != after[1].rows).any(-1).sum() >= 12
+
+
 def test_an_empty_memory_reads_zeros_with_finite_gradients():
     memory, keys = MemoryWithUsage(2, 3), torch.zeros(1, 1, 2, requires_grad=True)
     readout, state = memory.read(written(memory), keys)

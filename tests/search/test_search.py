@@ -241,14 +241,15 @@ def test_a_terminated_root_is_harmless(rule):
     assert (result.policy[0].tolist(), result.value[0], result.action[1]) == ([0, 0], 0, 1)
 
 
-def test_the_public_steps_are_the_search():
+@both_rules
+def test_the_public_steps_are_the_search(rule):
     root, model = bandit(torch.tensor([[0.1, 0.9, 0.4]]))
-    tree, rule = Tree(root, 10), PUCT()
+    tree = Tree(root, 10)
     for _ in range(10):
         leaves = rule.select(tree)
         tree.expand(leaves, model(*tree.inputs(leaves)))
         tree.back_up(leaves)
-    assert torch.equal(rule.decide(tree)[1].float(), mcts(root, model, 10).policy)
+    assert torch.equal(rule.decide(tree)[1].float(), mcts(root, model, 10, rule).policy)
     with pytest.raises(ValueError, match="full"):
         tree.expand(leaves, root)
 
@@ -270,6 +271,7 @@ def test_a_tree_is_drawn():
         ({"prior_logits": torch.zeros(2, 4)}, r"prior_logits must be .* \(2, 3\)"),
         ({"value": torch.tensor([0, math.nan])}, "In tree 1, node 1 has a value"),
         ({"prior_logits": torch.full((2, 3), math.nan)}, "NaN or"),
+        ({"player": torch.zeros(2)}, "or in neither"),
         ({"legal": torch.zeros(2, 3, dtype=torch.bool)}, "no legal action"),
     ],
 )

@@ -3,6 +3,7 @@
 import importlib
 import json
 import re
+import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from os import PathLike
@@ -83,6 +84,13 @@ class SavedRun:
             recipe["env"] = self._vetted(recipe["env"])
             recipe["wrappers"] = tuple(map(self._vetted, recipe["wrappers"]))
         env_kwargs = recipe["env_kwargs"] | dict(changes.get("env_kwargs") or {})
+        changed = set(changes.get("env_kwargs") or {}) - {"render_mode"}
+        if changed and self.config["options"].get("model"):
+            warnings.warn(
+                f"The environment's {sorted(changed)} change, but the agent still plans with the "
+                "rules that it was trained with.",
+                stacklevel=3,
+            )
         return make_env(**recipe | changes | {"env_kwargs": env_kwargs})
 
     def _algorithm(self, to_act: bool) -> tuple[type[Algorithm], dict[str, Any]]:
