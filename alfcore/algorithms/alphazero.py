@@ -30,7 +30,7 @@ class AlphaZero(Searching, Replaying):
     """The largest return, in size, that the network can give."""
     learning_rate: Scheduled = Scheduled(LinearSchedule(3e-3))
     least_range: Positive = 2.0
-    n_step: Count = 4
+    n_step: Count = 3
     updates_per_step: Positive | None = 1 / 16
     warmup_steps: Whole = 0
     replay_size: Count | None = 100_000

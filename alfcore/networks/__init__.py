@@ -9,7 +9,7 @@ from alfcore.networks.actor_critic import (
     ValueNetwork,
 )
 from alfcore.networks.decoders import LeafDecoders
-from alfcore.networks.encoders import CNN, Embedding, OneHot
+from alfcore.networks.encoders import CNN, BoardCNN, Embedding, OneHot
 from alfcore.networks.encoding import EncodingNetwork, Percept
 from alfcore.networks.ensemble import Ensemble
 from alfcore.networks.external import ExternalMemory, MemoryWithUsage
@@ -41,6 +41,7 @@ __all__ = [
     "ActorNetwork",
     "BernoulliHead",
     "BetaHead",
+    "BoardCNN",
     "CategoricalHead",
     "Core",
     "CriticNetwork",

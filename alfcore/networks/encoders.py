@@ -16,6 +16,7 @@ _MAX_EMBEDDED = 65_536
 _EMBEDDING_SIZE = 32
 _MIN_IMAGE_SIDE = 5
 _MIN_GREY_IMAGE_SIDE = 16
+_MAX_BOARD_SIDE = 19
 
 
 def leaf_kind(spec: TensorSpec) -> Literal["image", "scaled", "category", "quantity"]:
@@ -57,7 +58,8 @@ def default_encoder(spec: TensorSpec) -> Network:
     """A CNN for an image, one-hot or an embedding for categories, and else the flat values."""
     kind = leaf_kind(spec)
     if kind == "image":
-        return Stateless(CNN(spec), TensorSpec(spec.shape))
+        is_board = not is_bytes(spec) and max(_layout(spec)[1][1:]) <= _MAX_BOARD_SIDE
+        return Stateless((BoardCNN if is_board else CNN)(spec), TensorSpec(spec.shape))
     if kind == "category" and isinstance(spec, BoundedTensorSpec):
         return OneHot(spec) if spec.numel * spec.num_choices <= _MAX_ONE_HOT else Embedding(spec)
     return Flatten(spec)
@@ -126,14 +128,8 @@ class CNN(nn.Module):
 
     def __init__(self, spec: TensorSpec, size: int | None = None) -> None:
         super().__init__()
-        axes = image_axes(spec)
-        if not axes:
-            raise ValueError(
-                f"A CNN needs an image of {_MIN_IMAGE_SIDE} or more a side, not {spec}."
-            )
-        height, width = (spec.shape[axis] for axis in axes[-2:])
-        channels = spec.numel // (height * width)
-        self.axes, self.shape = (0, *(axis + 1 for axis in axes)), (channels, height, width)
+        self.axes, self.shape = _layout(spec)
+        channels, height, width = self.shape
         is_large, stride = min(height, width) >= 36, 2 if min(height, width) >= 16 else 1
         plan = (
             [(32, 8, 4), (64, 4, 2), (64, 3, 1)] if is_large else [(16, 3, stride), (32, 3, stride)]
@@ -150,3 +146,32 @@ class CNN(nn.Module):
 
     def forward(self, images: Tensor) -> Any:
         return self.layers(images.permute(self.axes).reshape(-1, *self.shape).float())
+
+
+class BoardCNN(nn.Module):
+    """Finds patterns of 5 x 5 cells, and says of each in which rows and columns it is.
+
+    So what it learns in one place holds in all. A few features also keep their cell.
+    """
+
+    def __init__(self, spec: TensorSpec, filters: int = 64) -> None:
+        super().__init__()
+        self.axes, self.shape = _layout(spec)
+        self.patterns = nn.Conv2d(self.shape[0], filters, 5, padding=2)
+        self.mix = nn.Linear(filters, 18)
+
+    def forward(self, boards: Tensor) -> Tensor:
+        planes = boards.permute(self.axes).reshape(-1, *self.shape).float()
+        found = self.patterns(planes.contiguous(memory_format=torch.channels_last)).relu()
+        shared, local = self.mix(found.permute(0, 2, 3, 1)).relu().split([16, 2], -1)
+        parts = shared.amax(1), shared.amax(2), shared.mean((1, 2)), local
+        return torch.cat([part.flatten(1) for part in parts], 1)
+
+
+def _layout(spec: TensorSpec) -> tuple[tuple[int, ...], tuple[int, int, int]]:
+    """How to permute a batch of images, and their (channels, height, width)."""
+    axes = image_axes(spec)
+    if not axes:
+        raise ValueError(f"A CNN needs an image of {_MIN_IMAGE_SIDE} or more a side, not {spec}.")
+    height, width = (spec.shape[axis] for axis in axes[-2:])
+    return (0, *(axis + 1 for axis in axes)), (spec.numel // (height * width), height, width)

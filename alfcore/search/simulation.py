@@ -1,5 +1,6 @@
 """Monte Carlo tree search, as a function of a root and a model."""
 
+import math
 from collections.abc import Callable
 from typing import NamedTuple, TypeAlias
 
@@ -22,7 +23,7 @@ class SearchResult(NamedTuple):
     policy: Tensor
     """`[B, A]`, the improved policy over the root's edges. All 0 for a terminated root."""
     value: Tensor
-    """`[B]`, the Q of the root's visited edges, averaged by `policy`."""
+    """`[B]`, the Q of the best edge."""
     tree: Tree
 
 
@@ -57,12 +58,14 @@ def mcts(
         tree.expand(leaves, model(*tree.inputs(leaves)))
         tree.back_up(leaves)
     edge, policy = selection.decide(tree)
+    value = (tree.root("total") / tree.root("visits").clamp_min(1)).gather(1, edge[:, None])[:, 0]
     if temperature:
         noise = torch.empty_like(policy).exponential_().clamp_min_(1e-300).log_()
         edge = (policy.log() - temperature * noise).argmax(1)
-    visits = tree.root("visits")
-    weights = policy * (visits > 0)
-    total = (weights * tree.root("total") / visits.clamp_min(1)).sum(1)
-    value = total / weights.sum(1).clamp_min(1e-300)
+    if isinstance(root.terminated, Tensor):  # it has no edges, but may still have a mask
+        logits = root.prior_logits
+        if isinstance(root.legal, Tensor):
+            logits = logits.masked_fill(~root.legal.bool(), -math.inf)
+        edge = torch.where(root.terminated.bool().cpu(), logits.argmax(1).cpu(), edge)
     action = tree.actions(Leaves(np.zeros(len(edge), np.int64), edge.numpy()))
     return SearchResult(action, policy.float().to(tree.device), value.float().to(tree.device), tree)

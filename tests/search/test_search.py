@@ -118,7 +118,7 @@ def test_puct_visits_edges_as_its_formula_says():
     game = bandit(torch.tensor([rewards]), torch.tensor([prior]).log())
     result = mcts(*game, 60, PUCT(bounds=(0, 1)))
     assert result.tree.root("visits")[0].tolist() == visits
-    assert result.value.item() == pytest.approx(total / 60)
+    assert result.value.item() == pytest.approx(rewards[visits.index(max(visits))])
 
 
 @both_rules
