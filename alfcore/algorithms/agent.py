@@ -63,9 +63,7 @@ class Agent(Algorithm):
         if set(controller.critic_only) - {"critic_only"}:
             raise ValueError("Give critic_only to the Agent, and not to its controller.")
         if self.reward and getattr(controller, "reward_weights", None):
-            raise ValueError(
-                "Give reward_weights to the reward part: the controller sees only its."
-            )
+            raise ValueError("Give reward_weights to the reward part, and not to the controller.")
         self.state_spec = {name: part.state_spec for name, part in self.parts.items()}
         self.train_state_spec = {
             name: part.state_spec if part.train_state_spec is None else part.train_state_spec

@@ -13,6 +13,7 @@ from alfcore.distributions import (
     sample_action_distribution,
 )
 from alfcore.networks import ActorDistributionNetwork, EncodingNetwork, Percept
+from alfcore.networks.encoders import default_encoder
 from alfcore.specs import BoundedTensorSpec, TensorSpec, clip_to_spec, sample_from_spec, validate
 from alfcore.specs.distribution_spec import flatten_params, map_params
 from tests.toys import assert_close
@@ -218,3 +219,13 @@ def test_an_ensemble_takes_plain_modules_but_none_that_members_share():
     with pytest.raises(ValueError, match="share a module"):
         networks.Ensemble(lambda: networks.ValueNetwork(TensorSpec(4), encoders=shared), 3)
     assert shared.weight.shape == (4, 4)
+
+
+def test_a_board_is_encoded_by_patterns_that_hold_in_every_place():
+    spec = BoundedTensorSpec((9, 9, 2), torch.int8, 0, 1)
+    encoder, boards = default_encoder(spec), spec.zeros(2)
+    boards[0, 3, 4, 0] = boards[1, 5, 4, 0] = 1
+    by_column, by_row = encoder(boards)[0][:, : 2 * 9 * 16].unflatten(1, (2, 9, 16)).unbind(1)
+    torch.testing.assert_close(by_column[0], by_column[1])
+    torch.testing.assert_close(by_row[0, :-2], by_row[1, 2:])
+    assert not torch.allclose(by_row[0], by_row[1])
