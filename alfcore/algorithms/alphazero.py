@@ -29,7 +29,7 @@ class AlphaZero(Searching, Replaying):
     value_limit: Positive = 2000.0
     """The largest return, in size, that the network can give."""
     learning_rate: Scheduled = Scheduled(LinearSchedule(3e-3))
-    least_range: Positive = 0.7
+    least_range: Positive = 2.0
     n_step: Count = 3
     updates_per_step: Positive | None = 1 / 16
     warmup_steps: Whole = 0

@@ -154,7 +154,7 @@ class BoardCNN(nn.Module):
     So what it learns in one place holds in all. A few features also keep their cell.
     """
 
-    def __init__(self, spec: TensorSpec, filters: int = 32) -> None:
+    def __init__(self, spec: TensorSpec, filters: int = 64) -> None:
         super().__init__()
         self.axes, self.shape = _layout(spec)
         self.patterns = nn.Conv2d(self.shape[0], filters, 5, padding=2)
