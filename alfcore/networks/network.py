@@ -118,10 +118,8 @@ def _survey(module: nn.Module, parts: list[nn.Module], frozen: list[int]) -> set
 
     Returns the values of `requires_grad` in the module.
     """
-    start, found = (
-        len(parts),
-        {p.requires_grad for p in module._parameters.values() if p is not None},
-    )
+    start = len(parts)
+    found = {p.requires_grad for p in module._parameters.values() if p is not None}
     parts.append(module)
     for child in module._modules.values():
         if child is not None:

@@ -88,7 +88,7 @@ class Gumbel(Selection):
     def explore(self, tree: Tree, *, noisy: bool) -> None:
         logits = tree.root("prior").log()
         if noisy:
-            logits -= torch.empty_like(logits).exponential_().clamp_min_(1e-300).log_()
+            logits += gumbel_like(logits)
         tree.noise = logits.numpy()
         counts = np.minimum((tree.noise > -np.inf).sum(1), self.considered)
         tree.plan = np.stack([_halving(int(n), tree.simulations) for n in counts], 1)
@@ -106,6 +106,11 @@ class Gumbel(Selection):
 
     def _sigma(self) -> tuple[float, float, float]:
         return self.c_visit, self.c_scale, self.least_range
+
+
+def gumbel_like(logits: Tensor) -> Tensor:
+    """Noise with which the largest of float64 `logits` is a draw from their softmax."""
+    return -torch.empty_like(logits).exponential_().clamp_min_(1e-300).log_()
 
 
 @functools.cache

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from alfcore.nest import Nest
 from alfcore.options import Count, Fraction, NonNegative, check_option
-from alfcore.search.selection import PUCT, Selection
+from alfcore.search.selection import PUCT, Selection, gumbel_like
 from alfcore.search.tree import Leaves, Node, Tree
 
 Model: TypeAlias = Callable[[Nest, Nest], Node]
@@ -60,8 +60,7 @@ def mcts(
     edge, policy = selection.decide(tree)
     value = (tree.root("total") / tree.root("visits").clamp_min(1)).gather(1, edge[:, None])[:, 0]
     if temperature:
-        noise = torch.empty_like(policy).exponential_().clamp_min_(1e-300).log_()
-        edge = (policy.log() - temperature * noise).argmax(1)
+        edge = (policy.log() + temperature * gumbel_like(policy)).argmax(1)
     if isinstance(root.terminated, Tensor):  # it has no edges, but may still have a mask
         logits = root.prior_logits
         if isinstance(root.legal, Tensor):

@@ -86,10 +86,8 @@ class Run:
             "steps_per_second": self._work["steps"] / self._work["seconds"],
             "compiled": any(self.compiled.values()),
         }
-        for name, dial in dials_of(self.algorithm).items():
-            if re.fullmatch(
-                r"(parts\.\w+\.)?learning_rate", name
-            ):  # an Agent has one for each part
+        for name, dial in dials_of(self.algorithm).items():  # an Agent has a rate for each part
+            if re.fullmatch(r"(parts\.\w+\.)?learning_rate", name):
                 record[name.removeprefix("parts.").replace(".", "/")] = float(dial.value)
         record |= {f"episode/{name}": value for name, value in summarize(episodes).items()}
         record |= {f"train/{name}": value for name, value in means(self._results).items()}
