@@ -42,9 +42,9 @@ def attach(
     parents: Array,
     chosen: Array,
     logits: Array,
-    legal: Array,
     value: Array,
     reward: Array,
+    legal: Array,
     terminated: Array,
     player: Array,
 ) -> int:

@@ -55,10 +55,11 @@ class PUCT(Selection):
 
     def explore(self, tree: Tree, *, noisy: bool) -> None:
         if noisy:
-            prior = tree.root("prior")
-            gammas = Gamma(torch.full_like(prior, self.noise_alpha), 1.0, False).sample()
-            tree.noise = _normalized(gammas * (prior > 0)).numpy()
-            tree.edges["prior"][:, 0] += self.noise_weight * (tree.noise - prior.numpy())
+            prior = tree.edges["prior"][:, 0]
+            alpha = torch.full(prior.shape, self.noise_alpha, dtype=torch.float64)
+            gammas = Gamma(alpha, torch.ones_like(alpha), False).sample().numpy()
+            tree.noise = _normalized(gammas * (prior > 0))
+            prior += self.noise_weight * (tree.noise - prior)
 
     def select(self, tree: Tree) -> Leaves:
         bounds = _repeated(self.bounds, len(tree.nodes)) if self.bounds else tree.extremes
@@ -66,8 +67,9 @@ class PUCT(Selection):
         return Leaves(*tree.kernels.descend_by_puct(tree.nodes, tree.edges, *settings))
 
     def decide(self, tree: Tree) -> tuple[Tensor, Tensor]:
-        visits = tree.root("visits")
-        return _best_of_most_visited(tree, tree.root("total")), _normalized(visits.double())
+        root = tree.edges[:, 0]
+        policy = torch.from_numpy(_normalized(root["visits"]))
+        return _best_of_most_visited(tree, root["total"]), policy
 
 
 @dataclass(frozen=True)
@@ -102,7 +104,7 @@ class Gumbel(Selection):
     def decide(self, tree: Tree) -> tuple[Tensor, Tensor]:
         bonus = tree.kernels.root_bonuses(tree.nodes, tree.edges, self._sigma())
         policy = (tree.root("prior").log() + torch.from_numpy(bonus)).softmax(1).nan_to_num()
-        return _best_of_most_visited(tree, torch.from_numpy(tree.noise + bonus)), policy
+        return _best_of_most_visited(tree, tree.noise + bonus), policy
 
     def _sigma(self) -> tuple[float, float, float]:
         return self.c_visit, self.c_scale, self.least_range
@@ -131,10 +133,12 @@ def _repeated(row: tuple[float, ...], count: int) -> np.ndarray:
     return np.array([row] * count)
 
 
-def _best_of_most_visited(tree: Tree, scores: Tensor) -> Tensor:
-    visits = tree.root("visits")
-    return scores.masked_fill(visits < visits.amax(1, keepdim=True), -math.inf).argmax(1)
+def _best_of_most_visited(tree: Tree, scores: np.ndarray) -> Tensor:
+    visits = tree.edges["visits"][:, 0]
+    is_most = visits == visits.max(1, keepdims=True)
+    return torch.from_numpy(np.where(is_most, scores, -math.inf).argmax(1))
 
 
-def _normalized(weights: Tensor) -> Tensor:
-    return (weights / weights.sum(1, keepdim=True)).nan_to_num()  # a terminated root has none
+def _normalized(weights: np.ndarray) -> np.ndarray:
+    totals = weights.sum(1, keepdims=True)
+    return np.divide(weights, totals + (totals == 0))  # a terminated root has none

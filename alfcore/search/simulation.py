@@ -58,7 +58,8 @@ def mcts(
         tree.expand(leaves, model(*tree.inputs(leaves)))
         tree.back_up(leaves)
     edge, policy = selection.decide(tree)
-    value = (tree.root("total") / tree.root("visits").clamp_min(1)).gather(1, edge[:, None])[:, 0]
+    best = tree.edges[np.arange(len(edge)), 0, edge.numpy()]
+    value = torch.from_numpy(best["total"] / np.maximum(best["visits"], 1))
     if temperature:
         edge = (policy.log() + temperature * gumbel_like(policy)).argmax(1)
     if isinstance(root.terminated, Tensor):  # it has no edges, but may still have a mask

@@ -73,16 +73,18 @@ class Tree:
         self.plan = np.zeros((0, batch), np.int64)
         """These two are the selection rule's: one number for each root edge, and for each step."""
         self.size = 0
-        self._rows = np.arange(batch)
-        # The reward, legal, terminated and player of a node that leaves them out.
+        self._on_cpu = root.prior_logits.is_cpu
+        self._offsets = np.arange(batch) * (simulations + 1)
+        # The fields of a node from prior_logits to player, where it may leave them out.
         self._absent = (
+            None,
+            None,
             np.zeros(batch, np.float32),
             np.ones((batch, width), bool),
             np.zeros(batch, bool),
             np.zeros(batch, np.int64),
         )
-        self._example = {"state": root.state, "actions": root.actions}
-        self._has_players = isinstance(root.player, Tensor)
+        self._root = root
         self._check(root, "root")
         self._states, self._actions = (
             _Store(part, simulations + 1) for part in (root.state, root.actions)
@@ -93,14 +95,13 @@ class Tree:
 
     def inputs(self, leaves: Leaves) -> tuple[Nest, Nest]:
         """The state and the action to call the model with, `[B, ...]`."""
-        places = leaves.parent * len(self._rows) + self._rows
-        return self._states.read(self._tensor(places)), self.actions(leaves)
+        return self._states.read(self._tensor(leaves.parent + self._offsets)), self.actions(leaves)
 
     def actions(self, leaves: Leaves) -> Nest:
         """The action of each of these edges."""
         if not self._actions.leaves:
             return self._tensor(leaves.edge.copy())
-        places = leaves.parent * len(self._rows) + self._rows
+        places = leaves.parent + self._offsets
         return self._actions.read((self._tensor(places), self._tensor(leaves.edge)))
 
     def expand(self, leaves: Leaves, node: Node) -> None:
@@ -109,12 +110,10 @@ class Tree:
             raise ValueError(f"The tree is full: it was made for {self.simulations} simulations.")
         if self.size == 1:
             self._check(node, "model's node")
-        reward, legal, terminated, player = (
-            given.numpy(force=True) if isinstance(given, Tensor) else absent
-            for given, absent in zip(node[3:7], self._absent, strict=True)
-        )
-        logits, value = node.prior_logits.numpy(force=True), node.value.numpy(force=True)
-        said = logits, legal, value, reward, terminated, player
+        said = [
+            given.numpy(force=True) if absent is None or isinstance(given, Tensor) else absent
+            for given, absent in zip(node[1:7], self._absent, strict=True)
+        ]
         fault = self.kernels.attach(self.nodes, self.edges, self.size, *leaves, *said)
         if fault >= 0:
             row, kind = divmod(fault, len(self.kernels.FAULTS))
@@ -139,7 +138,7 @@ class Tree:
             self.edges[row, node].tolist()
         ):
             if prior > 0:
-                place = node * len(self._rows) + row, number
+                place = self._offsets[row] + node, number
                 action = self._actions.read(place) if self._actions.leaves else number
                 q, ends = total / (visits or np.nan), child and self.nodes[row, child]["terminated"]
                 found.append(Edge(action, prior, visits, q, reward, child or None, bool(ends)))
@@ -147,52 +146,59 @@ class Tree:
 
     def state(self, row: int = 0, node: int = 0) -> Nest:
         """The model's state at one node, without a batch dimension."""
-        return self._states.read((node * len(self._rows) + row,))
+        return self._states.read((self._offsets[row] + node,))
 
     def _tensor(self, array: np.ndarray) -> Tensor:
         tensor = torch.from_numpy(array)
-        return tensor if self.device.type == "cpu" else tensor.to(self.device)
+        return tensor if self._on_cpu else tensor.to(self.device)
 
     def _check(self, node: Node, name: str) -> None:
         """The kernels check no index, and a copy would broadcast in silence."""
         if not isinstance(node, Node):
             raise TypeError(f"The model must return a Node, but returned {node!r:.200}.")
-        if isinstance(node.player, Tensor) != self._has_players:
+        if isinstance(node.player, Tensor) != isinstance(self._root.player, Tensor):
             raise ValueError(
                 "Give player both in the root and in the model's nodes, or in neither."
             )
-        kept, wide = {"state": node.state, "actions": node.actions}, self.noise.shape
-        nest.assert_same_structure(self._example, kept)
-        like = dict(nest.flatten_with_path(self._example))
-        for path, leaf in nest.flatten_with_path(node):
-            shape: Any = wide if path.startswith(("prior_logits", "legal", "actions")) else wide[:1]
-            shape += tuple(np.shape(like[path])[len(shape) :]) if path in like else ()
-            if not isinstance(leaf, Tensor) or leaf.shape != shape:
-                got = f"has shape {tuple(leaf.shape)}" if isinstance(leaf, Tensor) else "is none"
-                raise ValueError(
-                    f"The {join_path(name, path)} must be a tensor of shape {shape}, but {got}."
-                )
-            if path in like and leaf.dtype != like[path].dtype:
-                raise ValueError(
-                    f"The {join_path(name, path)} is {leaf.dtype}, but the root's is "
-                    f"{like[path].dtype}."
-                )
+        for field, part, example in zip(Node._fields, node, self._root, strict=True):
+            is_kept = field in ("state", "actions")
+            if is_kept and part is not example:
+                nest.assert_same_structure({field: example}, {field: part})
+            lead = self.noise.shape[: 2 if field in ("prior_logits", "legal", "actions") else 1]
+            likes = nest.flatten(example) if is_kept else ()
+            for index, leaf in enumerate(nest.flatten(part)):
+                like = likes[index] if is_kept else None
+                if fault := _fault(leaf, lead, like):
+                    path = join_path(name, field, nest.flatten_with_path(part)[index][0])
+                    raise ValueError(f"The {path} {fault}.")
+
+
+def _fault(leaf: Any, lead: tuple[int, ...], like: Any) -> str | None:
+    """How a leaf differs from a tensor whose shape is `lead`, and then that of the root's."""
+    shape = lead + tuple(getattr(like, "shape", ())[len(lead) :])
+    if not isinstance(leaf, Tensor) or leaf.shape != shape:
+        got = f"has shape {tuple(leaf.shape)}" if isinstance(leaf, Tensor) else "is none"
+        return f"must be a tensor of shape {shape}, but {got}"
+    if like is not None and leaf.dtype != like.dtype:
+        return f"is {leaf.dtype}, but the root's is {like.dtype}"
+    return None
 
 
 class _Store:
-    """One nest of `[B, ...]` for each node, as `[N * B, ...]`."""
+    """One nest of `[B, ...]` for each node, as `[B * N, ...]`."""
 
     def __init__(self, example: Nest, size: int) -> None:
-        blocks = [leaf.new_zeros(size, *leaf.shape) for leaf in nest.flatten(example)]
+        blocks = [x.new_zeros(len(x), size, *x.shape[1:]) for x in nest.flatten(example)]
         self.leaves = [block.flatten(0, 1) for block in blocks]
-        self._slots, self._pack = [block.unbind() for block in blocks], packer(example)
+        self._slots, self._pack = [block.unbind(1) for block in blocks], packer(example)
 
     def write(self, index: int, values: Nest) -> None:
         if self._slots:
-            for slots, leaf in zip(self._slots, nest.flatten(values), strict=True):
+            leaves = (values,) if isinstance(values, Tensor) else nest.flatten(values)
+            for slots, leaf in zip(self._slots, leaves, strict=True):
                 slots[index].copy_(leaf.detach() if leaf.requires_grad else leaf)
 
     def read(self, places: Tensor | tuple[Any, ...]) -> Nest:
         if isinstance(places, Tensor):  # far faster than indexing
-            return self._pack(leaf.index_select(0, places) for leaf in self.leaves)
+            return self._pack(iter([leaf.index_select(0, places) for leaf in self.leaves]))
         return self._pack(leaf[places] for leaf in self.leaves)
