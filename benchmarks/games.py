@@ -109,7 +109,7 @@ def mcts_minimax() -> Iterator[str]:
 
 def alphazero_tic_tac_toe() -> Iterator[str]:
     for seed in SEEDS:
-        agent = trained("alfcore/TicTacToe", 20_000, 8, seed)
+        agent = trained("alfcore/TicTacToe", 100_000, 8, seed)
         yield f"seed {seed} loses {lost_lines(agent)} of all possible games"
 
 

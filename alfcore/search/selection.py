@@ -141,4 +141,4 @@ def _best_of_most_visited(tree: Tree, scores: np.ndarray) -> Tensor:
 
 def _normalized(weights: np.ndarray) -> np.ndarray:
     totals = weights.sum(1, keepdims=True)
-    return np.divide(weights, totals + (totals == 0))  # a terminated root has none
+    return np.asarray(weights / (totals + (totals == 0)))  # a terminated root has none
