@@ -115,9 +115,9 @@ def alphazero_tic_tac_toe() -> Iterator[str]:
 
 def alphazero_connect_four() -> Iterator[str]:
     results = outcomes(
-        trained("alfcore/ConnectFour", 500_000, 256, 0), CONNECT_FOUR, rollout_bots(200)
+        trained("alfcore/ConnectFour", 1_200_000, 256, 0), CONNECT_FOUR, rollout_bots(400)
     )
-    yield f"wins {np.mean(results > 0):.1%} and draws {np.mean(results == 0):.1%} of 200 games"
+    yield f"wins {np.mean(results > 0):.1%} and draws {np.mean(results == 0):.1%} of 400 games"
 
 
 ROWS = {

@@ -22,6 +22,7 @@ class AlphaZero(Searching, Replaying):
 
     model: Rules = None
     """The rules to plan with. The command passes those of its environment."""
+    simulations: Count = 16
     eval_simulations: Count | None = 100
     hidden_sizes: Sequence[Count] = (128, 128)
     heads: Heads = "squashed"
@@ -30,8 +31,9 @@ class AlphaZero(Searching, Replaying):
     """The largest return, in size, that the network can give."""
     learning_rate: Scheduled = Scheduled(LinearSchedule(3e-3))
     least_range: Positive = 2.0
+    temperature: Scheduled = Scheduled(1.0)
     n_step: Count = 3
-    updates_per_step: Positive | None = 1 / 16
+    updates_per_step: Positive | None = 1 / 32
     warmup_steps: Whole = 0
     replay_size: Count | None = 100_000
 
