@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := $(BIN)/pip install --quiet --constraint constraints.txt
 
-.PHONY: demo test test-full lint bench-learning bench-games bench-speed bench-search bench-replay
+.PHONY: demo test test-full lint bench-learning bench-imitation bench-games bench-speed bench-search bench-replay
 
 demo: .venv/installed
 	$(BIN)/alfcore train ppo CartPole-v1 --steps 100000
@@ -21,6 +21,9 @@ lint: .venv/installed
 
 bench-learning: .venv/peers-installed
 	$(BIN)/python -m benchmarks.learning $(ARGS)
+
+bench-imitation: .venv/installed
+	$(BIN)/python -m benchmarks.imitation $(ARGS)
 
 bench-games: .venv/installed
 	$(BIN)/python -m benchmarks.games $(ARGS)

@@ -14,7 +14,7 @@ from alfcore.steps import (
     transition,
     truncation,
 )
-from alfcore.training import Policy, evaluate, load_policy, load_run, resume, train
+from alfcore.training import Policy, evaluate, load_policy, load_run, record, resume, train
 
 __all__ = [
     "AlgStep",
@@ -28,6 +28,7 @@ __all__ = [
     "load_policy",
     "load_run",
     "make_env",
+    "record",
     "restart",
     "resume",
     "termination",

@@ -16,7 +16,7 @@ from rich.console import Console
 from rich.table import Table
 
 import alfcore
-from alfcore.algorithms import A2C, DDPG, DQN, PPO, SAC, TD3, TRPO, Algorithm, Merlin, MuZero
+from alfcore.algorithms import A2C, DDPG, DQN, PPO, SAC, TD3, TRPO, Algorithm, Merlin, MuZero, QTOpt
 from alfcore.data import Hindsight
 from alfcore.testing import MemoryProbe
 from examples import skills
@@ -66,6 +66,7 @@ ROWS = {
     "sac-pendulum": Row(SAC, "Pendulum-v1", 20_000, -180),
     "td3-pendulum": Row(TD3, "Pendulum-v1", 20_000, -180),
     "ddpg-pendulum": Row(DDPG, "Pendulum-v1", 20_000, -180),
+    "qtopt-pendulum": Row(QTOpt, "Pendulum-v1", 30_000, -200),
     "sac-cartpole": Row(SAC, "CartPole-v1", 100_000, 475),
     "dqn-taxi": Row(DQN, "Taxi-v4", 500_000, 7, TAXI),
     "ppo-taxi": Row(PPO, "Taxi-v4", 500_000, 7, TAXI),

@@ -10,7 +10,14 @@ from typing import NamedTuple
 
 import torch
 
-from alfcore.algorithms import DIAYN, SAC, MemoryBasedPredictor, UnsupportedSpecError
+from alfcore.algorithms import (
+    DIAYN,
+    SAC,
+    Agent,
+    MemoryBasedPredictor,
+    RewardPart,
+    UnsupportedSpecError,
+)
 from alfcore.cli.train import built_in_algorithms
 from alfcore.options import options_of
 from alfcore.specs import BoundedTensorSpec, TensorSpec
@@ -25,7 +32,7 @@ TEXT = """# Support
 An algorithm takes any combination of its "yes" columns. A "no" is a form that the method itself
 lacks, and is refused at construction. MCTS and AlphaZero plan from the whole state, so they need no
 memory; Merlin always has its own. `Agent` is checked with `MemoryBasedPredictor`, `DIAYN` and
-`SAC`.
+`SAC`, and each reward part with `SAC`.
 
 That makes {count} combinations. `make test-full` runs [`check_algorithm`](testing.md) on each,
 without its learning check. `make test` does so on a set that covers every pair of values.
@@ -57,6 +64,10 @@ def small(kind):
     return partial(kind, **{name: v for name, v in options.items() if name in options_of(kind)})
 
 
+def takes_memory(kind):
+    return "memory" in options_of(kind) or issubclass(kind, RewardPart)
+
+
 class Cell(NamedTuple):
     algorithm: str
     observation: str
@@ -73,7 +84,9 @@ class Cell(NamedTuple):
         if self.algorithm == "agent":
             parts = {"representation": MemoryBasedPredictor, "reward": DIAYN, "controller": SAC}
             options |= {name: small(kind) for name, kind in parts.items()}
-        return partial(small(ALGORITHMS[self.algorithm]), **options)
+        if issubclass(kind := ALGORITHMS[self.algorithm], RewardPart):
+            return partial(Agent, reward=small(kind), controller=small(SAC), **options)
+        return partial(small(kind), **options)
 
     @property
     def specs(self):
@@ -94,7 +107,7 @@ CELLS = [
         Cell, itertools.product(ALGORITHMS, OBSERVATIONS, ACTIONS, [False, True], MEMORIES)
     )
     if not (cell.masked and cell.action == "continuous")  # there is nothing to mask
-    and (not cell.memory or "memory" in options_of(ALGORITHMS[cell.algorithm]))
+    and (not cell.memory or takes_memory(ALGORITHMS[cell.algorithm]))
 ]
 
 

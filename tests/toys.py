@@ -10,6 +10,7 @@ from gymnasium import spaces
 import alfcore
 from alfcore import AlgStep, LossInfo, nest
 from alfcore.algorithms import PPO, Algorithm
+from alfcore.data import Episode
 from alfcore.distributions import compute_log_probability, sample_action_distribution
 from alfcore.networks import ActorDistributionNetwork, Core
 from alfcore.ops import discounted_return
@@ -156,6 +157,12 @@ class Drift(gymnasium.Env):
 
     def load_state_dict(self, state):
         self.place = state["place"]
+
+
+def counting(first, steps, terminated=False, truncated=False):
+    """An episode that counts up from `first`. Actions and rewards name the number they lead to."""
+    numbers, is_final = first + np.arange(steps + 1), np.arange(steps) == steps - 1
+    return Episode(numbers, numbers[1:], numbers[1:], is_final & terminated, is_final & truncated)
 
 
 def stop_at(steps):

@@ -2,14 +2,23 @@
 
 from alfcore.algorithms.a2c import A2C
 from alfcore.algorithms.actor_critic import ActorCritic
+from alfcore.algorithms.adversarial import AIRL, GAIL
 from alfcore.algorithms.agent import Agent
-from alfcore.algorithms.algorithm import Algorithm, NeedsModelError, UnsupportedSpecError
+from alfcore.algorithms.algorithm import (
+    Algorithm,
+    NeedsDataError,
+    NeedsModelError,
+    UnsupportedSpecError,
+)
 from alfcore.algorithms.alphazero import AlphaZero
+from alfcore.algorithms.bc import BC
 from alfcore.algorithms.ddpg import DDPG, TD3
 from alfcore.algorithms.diayn import DIAYN
-from alfcore.algorithms.dqn import DQN
+from alfcore.algorithms.dqn import DQN, QTOpt
+from alfcore.algorithms.iql import IQL
 from alfcore.algorithms.mcts import MCTS
 from alfcore.algorithms.merlin import Merlin
+from alfcore.algorithms.monte_carlo import CorrectedMonteCarloQ, MonteCarloQ, SupervisedQ
 from alfcore.algorithms.muzero import MuZero
 from alfcore.algorithms.off_policy import OffPolicy
 from alfcore.algorithms.parts import Part, RewardPart
@@ -20,9 +29,13 @@ from alfcore.algorithms.vae import VAE, MemoryBasedPredictor
 
 __all__ = [
     "A2C",
+    "AIRL",
+    "BC",
     "DDPG",
     "DIAYN",
     "DQN",
+    "GAIL",
+    "IQL",
     "MCTS",
     "PPO",
     "SAC",
@@ -33,12 +46,17 @@ __all__ = [
     "Agent",
     "Algorithm",
     "AlphaZero",
+    "CorrectedMonteCarloQ",
     "MemoryBasedPredictor",
     "Merlin",
+    "MonteCarloQ",
     "MuZero",
+    "NeedsDataError",
     "NeedsModelError",
     "OffPolicy",
     "Part",
+    "QTOpt",
     "RewardPart",
+    "SupervisedQ",
     "UnsupportedSpecError",
 ]

@@ -120,6 +120,10 @@ class ActorCritic(Neural):
             sample_action_distribution(policy), state, Estimates(policy, value, (), noise)
         )
 
+    def action_distribution(self, time_step: TimeStep, state: State) -> tuple[Nest, State]:
+        estimates, state = self.estimate(time_step, state)
+        return estimates.policy, state
+
     def predict_step(self, time_step: TimeStep, state: State) -> AlgStep:
         policy, memory = self.actor(self.percept(time_step), state.actor, time_step.is_first())
         return AlgStep(

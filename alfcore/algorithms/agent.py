@@ -6,22 +6,26 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any, ClassVar
 
 import torch
+from torch import Tensor
 
 from alfcore import nest
 from alfcore.algorithms.algorithm import Algorithm
 from alfcore.algorithms.naming import Factory, from_factory
 from alfcore.algorithms.parts import Part, RewardPart
 from alfcore.algorithms.replaying import Replaying
+from alfcore.distributions import compute_log_probability
 from alfcore.nest import Nest
 from alfcore.networks.memories import Memory
 from alfcore.networks.network import mode
 from alfcore.seeding import derive_seed
+from alfcore.specs import clip_to_spec
 from alfcore.specs.masks import ACTION_MASK
 from alfcore.steps import AlgStep, Experience, TimeStep, eager
 from alfcore.steps.experience import is_eager
 from alfcore.updates import Phase, Replay, Rollout
 
 _KINDS = {"reward": RewardPart, "representation": Part, "controller": Algorithm}
+_WINDOW, _BURN_IN = 16, 4
 
 
 class Agent(Algorithm):
@@ -69,7 +73,15 @@ class Agent(Algorithm):
             name: part.state_spec if part.train_state_spec is None else part.train_state_spec
             for name, part in self.parts.items()
         }
-        vars(self)["plays_both_seats"] = controller.plays_both_seats
+        parts: list[Any] = list(self.parts.values())
+        if self.reward:
+            parts[0].adapt_to(controller)
+        compares = any(part.learns_from == "both" and part.phases() for part in parts)
+        vars(self).update(
+            plays_both_seats=controller.plays_both_seats,
+            learns_from="both" if compares else controller.learns_from,
+            skipped_checks=set().union(*(part.skipped_checks for part in parts)),
+        )
         for name in ("rollout_step", "predict_step"):
             if any(is_eager(getattr(part, name)) for part in self.parts.values()):
                 step = getattr(self, name)
@@ -129,6 +141,16 @@ class Agent(Algorithm):
                 outputs["representation"] = part.train_step(batch, state).output
         return own(name)
 
+    def _log_probability(self, experience: Experience) -> Tensor:
+        controller, seen = self.parts.controller, self.experience_of("controller", experience)
+        with mode(self, training=False), torch.no_grad():
+            policy, _ = controller.action_distribution(seen.time_step, nest.index(seen.state, 0))
+        return compute_log_probability(policy, clip_to_spec(seen.action, self.action_spec))
+
+    def _has_memory(self) -> bool:
+        states = self.state_spec.get("representation", ())
+        return bool(getattr(self.parts.controller, "memory", None) or nest.flatten(states))
+
     def _add(self, name: str, options: dict[str, Any]) -> None:
         outputs = {known: part.output_spec for known, part in self.parts.items()}
         specs = self._shown(name, self.observation_spec, outputs), self.action_spec
@@ -172,9 +194,16 @@ class Agent(Algorithm):
 
     def _nested(self, name: str, phase: Phase, leading: Rollout | Replay) -> Phase:
         """A part's phase, over the agent's experience and state."""
+        reads_policy = name == "reward" and self.parts.reward.reads_policy
+        source = phase.source if name == "controller" else _following(leading, phase.source)
+        if reads_policy and isinstance(source, Replay) and self._has_memory():
+            burn_in = getattr(leading, "burn_in", _BURN_IN)
+            source = dataclasses.replace(source, window=_WINDOW, burn_in=burn_in)
 
         def preprocess(experience: Experience) -> Experience:
             own = self.experience_of(name, experience)
+            if reads_policy:
+                own = own._replace(extras=self._log_probability(experience))
             own = phase.preprocess(own) if phase.preprocess else own
             return own._replace(state=experience.state)
 
@@ -189,7 +218,7 @@ class Agent(Algorithm):
             name=f"{name}/{phase.name}" if phase.name else name,
             step=_like(phase.step, step),
             preprocess=_like(phase.preprocess, preprocess),
-            source=phase.source if name == "controller" else _following(leading, phase.source),
+            source=source,
         )
 
 
@@ -198,13 +227,17 @@ def _like(original: Any, wrapper: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def _following(leading: Rollout | Replay, source: Rollout | Replay) -> Rollout | Replay:
-    """A part that asks for rollouts gets as much training, from where the controller gets its."""
-    if isinstance(source, Replay) or source.length:
+    """A part gets as much training as it asks for, from where the controller gets its own."""
+    if isinstance(source, Rollout) and source.length:
         return source
     if isinstance(leading, Rollout):
         return dataclasses.replace(source, length=leading.length)
-    size, window = source.batch_size or leading.batch_size, source.window or leading.window
     shared = ("warmup", "length", "capacity", "state_stride", "frame_stacks")
     options: dict[str, Any] = {name: getattr(leading, name) for name in shared}
+    if isinstance(source, Replay):
+        return dataclasses.replace(source, **options)
+    size, window = source.batch_size or leading.batch_size, source.window or leading.window
     options["burn_in"] = leading.burn_in if window > 1 else 0
-    return Replay(size, source.epochs / size, window=window, **options)
+    return Replay(
+        size, source.epochs / size, window=window, data_share=leading.data_share, **options
+    )

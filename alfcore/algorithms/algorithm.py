@@ -3,7 +3,7 @@
 import abc
 import dataclasses
 from collections.abc import Sequence
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Literal
 
 from torch import Tensor, nn
 
@@ -27,6 +27,10 @@ class NeedsModelError(ValueError):
     """The method plans with the rules of its environment, and was not given them as `model`."""
 
 
+class NeedsDataError(ValueError):
+    """The method learns from recorded episodes, and the run has none."""
+
+
 class Algorithm(Declared):
     """Pure steps over state, and the phases that train them.
 
@@ -43,6 +47,10 @@ class Algorithm(Declared):
     """Inherited options that mean nothing in this class, and that it therefore refuses."""
     plays_both_seats: ClassVar[bool] = False
     """Whether its values change sign with the player, as training in a game for two needs."""
+    learns_from: ClassVar[Literal["environment", "data", "both"]] = "environment"
+    """Given data, "data" trains offline by default; "both" never can, as it compares the two."""
+    skipped_checks: ClassVar[set[str]] = set()
+    """Checks of `testing.check_algorithm` that do not apply to the method."""
 
     seed: Whole = 0
     """Seeds the initial weights."""

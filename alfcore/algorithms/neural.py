@@ -10,7 +10,7 @@ from alfcore import nest
 from alfcore.algorithms.algorithm import Algorithm, UnsupportedSpecError
 from alfcore.networks import ObservationNormalizer, Percept
 from alfcore.networks.encoding import Encoders
-from alfcore.networks.layers import Activation
+from alfcore.networks.layers import Activation, mlp
 from alfcore.networks.memories import Memory
 from alfcore.options import Count, Fraction
 from alfcore.steps import Experience, TimeStep
@@ -69,6 +69,11 @@ class Neural(Algorithm):
         """The arguments of an `EncodingNetwork`."""
         names = ("hidden_sizes", "activation", "encoders", "memory", "memory_size")
         return {name: getattr(self, name) for name in names}
+
+    def scalar_network(self, input_size: int) -> nn.Module:
+        """The layers that the options describe, from `[T, B, input_size]` to `[T, B]`."""
+        layers = mlp(input_size, self.hidden_sizes, self.activation, gain=None)
+        return layers.extend([nn.Linear([input_size, *self.hidden_sizes][-1], 1), nn.Flatten(-2)])
 
     def parameters_apart_from(self, part: nn.Module) -> list[nn.Parameter]:
         """All that `part` does not hold, those of a subclass's own modules too."""

@@ -11,7 +11,7 @@ from alfcore import nest, ops
 from alfcore.algorithms.replaying import Replaying
 from alfcore.data import Hindsight
 from alfcore.nest import Nest
-from alfcore.networks import ActionValues, EncodingNetwork, Network, Percept, Target
+from alfcore.networks import ActionValues, EncodingNetwork, Network, Percept
 from alfcore.networks.network import mode
 from alfcore.options import Count, Range
 from alfcore.steps import Experience, TimeStep
@@ -88,17 +88,21 @@ class OffPolicy(Replaying):
     def build(self) -> None:
         super().build()
 
+    def require_bounded_actions(self) -> None:
+        self.require_actions(
+            "finite bounds", lambda leaf: getattr(leaf, "is_finite", False), "PPO, or a wrapper"
+        )
+
     def build_encoder(self, ignore: Sequence[str] = ()) -> EncodingNetwork:
         """The leaves' encoders; and with memory, one layer and the core, beside those."""
         layers: dict[str, Any] = {"hidden_sizes": self.hidden_sizes[:1] if self.memory else ()}
         options = self.encoder_options() | layers
         return EncodingNetwork(self.percept_spec, ignore=ignore, shortcut=True, **options)
 
-    def build_critic(self, **options: Any) -> tuple[Critic, Target[Critic]]:
+    def build_critic(self, **options: Any) -> Critic:
         encoder, layers = self.build_encoder(), (self.hidden_sizes, self.activation)
         values = ActionValues(encoder.output_spec.numel, self.action_spec, *layers, **options)
-        critic = Critic(encoder, values)
-        return critic, Target(critic, self.target_rate, self.target_period)
+        return Critic(encoder, values)
 
     def transitions(self, experience: Experience) -> Transitions:
         steps = self.with_scalar_reward(experience.time_step)

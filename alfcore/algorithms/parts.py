@@ -5,12 +5,13 @@ from typing import ClassVar
 
 from torch import Tensor
 
+from alfcore.algorithms.algorithm import Algorithm
 from alfcore.algorithms.neural import Neural
 from alfcore.nest import Nest
 from alfcore.networks.layers import Activation
 from alfcore.options import Count, Positive
 from alfcore.steps import AlgStep, Experience, TimeStep
-from alfcore.updates import Phase, Rollout
+from alfcore.updates import Phase, Replay, Rollout
 
 
 class Part(Neural):
@@ -38,12 +39,33 @@ class Part(Neural):
         return AlgStep(state=state)
 
     def phases(self) -> list[Phase]:
+        is_trainable = any(parameter.requires_grad for parameter in self.parameters())
+        return [self.phase(source=self.source())] if is_trainable else []
+
+    def after_iteration(self, experience: Experience) -> None:
+        if not self.is_frozen:
+            super().after_iteration(experience)
+
+    def source(self) -> Rollout | Replay:
+        """What it trains on. An `Agent` adapts that to its controller's."""
         window = self.sequence_length if self.memory else 1
-        return [self.phase(source=Rollout(None, self.epochs, self.batch_size, window))]
+        return Rollout(None, self.epochs, self.batch_size, window)
+
+    @property
+    def is_frozen(self) -> bool:
+        """After `requires_grad_(False)` it is used as it is, and even its normaliser rests."""
+        return {parameter.requires_grad for parameter in self.parameters()} == {False}
 
 
 class RewardPart(Part):
     """A part that says what the others train on in place of the environment's reward."""
+
+    skipped_checks: ClassVar = {"termination"}  # a reward may depend on the final observation
+    reads_policy: ClassVar[bool] = False
+    """Whether its phases get, as `extras`, each action's log-probability under the controller."""
+
+    def adapt_to(self, controller: Algorithm) -> None:
+        """Called once an `Agent` has built the controller that is to be paid."""
 
     @abc.abstractmethod
     def reward(self, experience: Experience) -> Tensor:

@@ -7,11 +7,11 @@ from torch import Tensor, nn
 from alfcore.algorithms.off_policy import OffPolicy, Transitions
 from alfcore.distributions import get_mode
 from alfcore.nest import Nest
-from alfcore.networks import ActionHeads, EncodingNetwork
+from alfcore.networks import ActionHeads, EncodingNetwork, Target
 from alfcore.networks.heads import Heads
 from alfcore.networks.layers import mlp
 from alfcore.options import Count
-from alfcore.specs import TensorSpec
+from alfcore.specs import TensorSpec, clip_to_spec
 from alfcore.steps import AlgStep, LossInfo, TimeStep
 
 
@@ -52,22 +52,21 @@ class QActor(OffPolicy):
     """Targets take the lowest value of this many heads."""
 
     def build_actor_and_critic(self, heads: Heads) -> None:
-        self.require_actions(
-            "finite bounds", lambda leaf: getattr(leaf, "is_finite", False), "PPO, or a wrapper"
-        )
+        self.require_bounded_actions()
         encoder = self.build_encoder(ignore=self.critic_only)
         sizes = [encoder.output_spec.numel, *self.hidden_sizes]
         specs: tuple[Nest, TensorSpec] = self.observation_spec, self.action_spec
         layers = mlp(sizes[0], sizes[1:], self.activation, gain=None)
         self.actor = Actor(encoder, layers, ActionHeads(sizes[-1], *specs, heads))
-        self.critic, self.target = self.build_critic(members=self.critics)
+        self.critic = self.build_critic(members=self.critics)
+        self.target = Target(self.critic, self.target_rate, self.target_period)
         memories = encoder.state_spec, self.critic.encoder.state_spec
         self.state_spec, self.train_state_spec = State(*memories), TrainState(*memories, *memories)
 
     def initial_train_state(self, stored: State, batch_size: int) -> TrainState:
         return TrainState(stored.actor, stored.critic, stored.actor, stored.critic)
 
-    def policy(self, time_step: TimeStep, state: State) -> tuple[Nest, State]:
+    def action_distribution(self, time_step: TimeStep, state: State) -> tuple[Nest, State]:
         """The distributions of the action. The critic's memory keeps up, so as to be stored."""
         percept, first = self.percept(time_step), time_step.is_first()
         features, memory = self.actor.encoder(percept, state.actor, first)
@@ -76,8 +75,8 @@ class QActor(OffPolicy):
         return self.actor(features, percept.observation), state._replace(actor=memory)
 
     def predict_step(self, time_step: TimeStep, state: State) -> AlgStep:
-        policy, state = self.policy(time_step, state)
-        return AlgStep(get_mode(policy), state)
+        policy, state = self.action_distribution(time_step, state)
+        return AlgStep(clip_to_spec(get_mode(policy), self.action_spec), state)
 
     def value(self, time_step: TimeStep, state: State) -> Tensor:
         features, _ = self.critic.encoder(

@@ -5,7 +5,7 @@ from typing import Any, ClassVar, Literal
 
 from alfcore.algorithms.neural import Neural
 from alfcore.networks.layers import Activation
-from alfcore.options import Count, NonNegative, Positive, Whole
+from alfcore.options import Count, Fraction, NonNegative, Positive, Whole
 from alfcore.updates import LinearSchedule, Phase, Replay, Scheduled
 
 
@@ -33,6 +33,8 @@ class Replaying(Neural):
     """Rewards that a target adds up before it bootstraps."""
     replay_size: Count | None = None
     """Steps to keep. By default a million, or as many as fit in 2 GB."""
+    data_share: Fraction | None = None
+    """Online, the part of each minibatch that comes from the dataset. By default half."""
     priorities: Literal["proportional", "rank"] | None = None
     """Replay transitions with large errors more often."""
     priority_alpha: NonNegative = 0.6
@@ -51,7 +53,7 @@ class Replaying(Neural):
     def replay(self, **changes: Any) -> Replay:
         """The source that the options describe, with `changes`."""
         names = ("batch_size", "priorities", "priority_alpha", "priority_beta")
-        options = {name: getattr(self, name) for name in (*names, "frame_stacks")}
+        options = {name: getattr(self, name) for name in (*names, "frame_stacks", "data_share")}
         options |= {"capacity": self.replay_size, "length": self.unroll_length}
         options["updates_per_step"] = self.updates_per_step or (0.25 if self.memory else 1.0)
         options |= {"warmup": self.warmup_steps, "lookahead": self.n_step}

@@ -38,7 +38,7 @@ class SAC(QActor):
         self._continuous_target = self.continuous_entropy * sum(spec.numel for spec in floats)
 
     def rollout_step(self, time_step: TimeStep, state: State) -> AlgStep:
-        policy, state = self.policy(time_step, state)
+        policy, state = self.action_distribution(time_step, state)
         return AlgStep(sample_action_distribution(policy), state)
 
     def train_step(self, experience: Experience, state: TrainState) -> AlgStep:

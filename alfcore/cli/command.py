@@ -20,6 +20,7 @@ _COMMANDS = {
     "train": train.main,
     "resume": saved.resume,
     "eval": saved.evaluate,
+    "record": saved.record,
     "play": saved.play,
     "plot": saved.plot,
     "export": saved.export,

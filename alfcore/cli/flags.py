@@ -6,7 +6,7 @@ import inspect
 import json
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
-from typing import Annotated, Any, Literal, get_args, get_origin
+from typing import Annotated, Any, Literal, NamedTuple, get_args, get_origin
 
 import tyro
 from tyro.constructors import PrimitiveConstructorSpec
@@ -20,6 +20,12 @@ _SCHEDULES = {
     "exponential": ExponentialSchedule,
 }
 _WORDS = {"none": None, "true": True, "false": False}
+
+
+class Omissible(NamedTuple):
+    """A positional argument that may be left out, and is then empty."""
+
+    kind: Any
 
 
 def flag_group(
@@ -47,8 +53,12 @@ def parse(program: str, description: str | None, arguments: Sequence[str], **par
     names = [field.name for group in groups for field in dataclasses.fields(group)]
     if taken := {name for name in names if names.count(name) > 1}:
         raise ValueError(f"Rename the options {sorted(taken)}: the command has those flags.")
+    fields: list[Any] = [
+        (name, part.kind, "") if isinstance(part, Omissible) else (name, part)
+        for name, part in parts.items()
+    ]
     return tyro.cli(
-        dataclasses.make_dataclass("Command", list(parts.items())),
+        dataclasses.make_dataclass("Command", fields, kw_only=True),
         args=list(arguments),
         prog=f"alfcore {program}",
         description=inspect.cleandoc(description or "").partition("\n\n")[0],

@@ -3,27 +3,38 @@
 import contextlib
 import json
 import sys
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 from alfcore import training
 from alfcore.cli.flags import flag_group, given_flags, parse, positional
 from alfcore.cli.train import print_evaluation
+from alfcore.environments import AlfEnvironment
 from alfcore.options import Count, Whole
 from alfcore.training.evaluation import EVAL_SEED_OFFSET
 
 _RUN = positional("RUN", "The run's directory.")
 
 
-class EvalOptions:
+class EpisodeOptions:
     episodes: Count = 10
     """How many to run."""
     seed: Whole | None = None
     """Seeds the episodes. By default they are those of the run's evaluation."""
+    env: str | None = None
+    """An id or "module:factory" in place of the run's, as a run on data alone needs."""
     env_kwargs: Mapping[str, Any] | None = None
     """Changes to the arguments of the environment's constructor."""
+
+
+class EvalOptions(EpisodeOptions):
     json: bool = False
     """Print one JSON object, and nothing else, on standard output."""
+
+
+class RecordOptions(EpisodeOptions):
+    out: str = "data"
+    """A new directory for the dataset, or minari:ID."""
 
 
 def resume(arguments: Sequence[str]) -> int:
@@ -40,7 +51,7 @@ def resume(arguments: Sequence[str]) -> int:
     given = {*given_flags(arguments), *own}
     changes = {name: value for name, value in vars(flags.options).items() if name in given}
     run = training.resume(flags.run_dir, **changes)
-    if not run.rank and run.collector.env.remake:
+    if not run.rank and run.collector and run.collector.env.remake:
         with run.collector.env.remake() as env:
             print_evaluation(run, env, training.load_run(flags.run_dir).config["run"])
     return 0
@@ -48,28 +59,20 @@ def resume(arguments: Sequence[str]) -> int:
 
 def evaluate(arguments: Sequence[str]) -> int:
     """Measure the policy of a run."""
-    flags = parse(
-        "eval",
-        evaluate.__doc__,
-        arguments,
-        run_dir=_RUN,
-        options=flag_group(EvalOptions),
-        acting=flag_group(training.evaluate, ["algorithm", "env", "episodes", "seed"]),
-        loading=flag_group(training.load_run, ["run_dir"]),
-    )
-    options, saved = flags.options, training.load_run(flags.run_dir, **vars(flags.loading))
-    seed = saved.config["run"]["seed"] + EVAL_SEED_OFFSET if options.seed is None else options.seed
-    # Environments print, and so do the libraries that they import.
-    with (
-        contextlib.redirect_stdout(sys.stderr),
-        saved.eval_env(env_kwargs=options.env_kwargs) as env,
-    ):
-        agent, acting = saved.agent(to_act=True), vars(flags.acting)
-        result = training.evaluate(agent, env, options.episodes, seed=seed, **acting)
+    with _playing("eval", evaluate, EvalOptions, arguments) as (options, saved, env, acting):
+        result = training.evaluate(saved.agent(to_act=True), env, **acting)
     names = ("mean_return", "std_return", "mean_length", "returns", "lengths", "capped", "metrics")
     fields = {name: getattr(result, name) for name in names}
     fields |= {"episodes": options.episodes, "steps": saved.steps}
     print(json.dumps(fields) if options.json else result)
+    return 0
+
+
+def record(arguments: Sequence[str]) -> int:
+    """Keep episodes of a run's policy as a dataset."""
+    with _playing("record", record, RecordOptions, arguments) as (options, saved, env, acting):
+        data = training.record(saved.agent(to_act=True), env, out=options.out, **acting)
+    print(f"{data} in {options.out}, mean return {data.returns.mean():.2f}")
     return 0
 
 
@@ -91,6 +94,30 @@ def export(arguments: Sequence[str]) -> int:
     inputs, outputs = _call("export", training.export, arguments, run_dir=_RUN)
     print(f"inputs: {', '.join(inputs)}\noutputs: {', '.join(outputs)}")
     return 0
+
+
+@contextlib.contextmanager
+def _playing(
+    name: str, command: Callable[..., int], kind: type, arguments: Sequence[str]
+) -> Iterator[tuple[Any, training.SavedRun, AlfEnvironment, dict[str, Any]]]:
+    """A command's own options, the run, its environment, and the options of `evaluate`."""
+    flags = parse(
+        name,
+        command.__doc__,
+        arguments,
+        run_dir=_RUN,
+        options=flag_group(kind),
+        acting=flag_group(training.evaluate, ["algorithm", "env", "episodes", "seed"]),
+        loading=flag_group(training.load_run, ["run_dir"]),
+    )
+    options, saved = flags.options, training.load_run(flags.run_dir, **vars(flags.loading))
+    seed = saved.config["run"]["seed"] + EVAL_SEED_OFFSET if options.seed is None else options.seed
+    if not (options.env or saved.config["environment"] or saved.config["run"]["eval_env"]):
+        raise ValueError("The run has learned from data alone. Name an environment with --env.")
+    changes = {"env_kwargs": options.env_kwargs} | ({"env": options.env} if options.env else {})
+    # Environments print, and so do the libraries that they import.
+    with contextlib.redirect_stdout(sys.stderr), saved.eval_env(**changes) as env:
+        yield options, saved, env, vars(flags.acting) | {"episodes": options.episodes, "seed": seed}
 
 
 def _call(

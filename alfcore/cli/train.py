@@ -1,19 +1,22 @@
 """`alfcore train`."""
 
 import argparse
+import contextlib
 import inspect
 from collections.abc import Mapping, Sequence
 from functools import partial
 from pathlib import Path
 from typing import Any
 
-from alfcore.algorithms import Algorithm, Part
+from alfcore.algorithms import Agent, Algorithm, Part, RewardPart
 from alfcore.algorithms.naming import built_in, is_algorithm
 from alfcore.cli.config_file import ConfigFile, read_config
-from alfcore.cli.flags import flag_group, parse, positional
+from alfcore.cli.flags import Omissible, flag_group, parse, positional
+from alfcore.data import Dataset
 from alfcore.environments import AlfEnvironment, FunctionalEnvironment, make_env
 from alfcore.environments.factory import BUILT_IN, import_object
 from alfcore.environments.functional import FunctionalBatch
+from alfcore.networks.memories import Memory
 from alfcore.options import options_of, suggest
 from alfcore.training import Run, evaluate, train
 from alfcore.training.evaluation import EVAL_SEED_OFFSET
@@ -21,28 +24,49 @@ from alfcore.training.evaluation import EVAL_SEED_OFFSET
 _NUM_ENVS = 8
 
 
+class ControllerOptions:
+    controller: str = "sac"
+    """The algorithm that acts for this reward."""
+    controller_options: Mapping[str, Any] | None = None
+    """Its options."""
+    memory: Memory = None
+    """A recurrent core in the controller."""
+
+
 def built_in_algorithms() -> dict[str, type[Algorithm]]:
-    """Those that act, which parts do not."""
-    return {name: kind for name, kind in built_in().items() if not issubclass(kind, Part)}
+    """Those that act, and the reward parts, which get a controller."""
+    kinds = built_in().items()
+    return {n: k for n, k in kinds if issubclass(k, RewardPart) or not issubclass(k, Part)}
 
 
 def main(arguments: Sequence[str]) -> int:
-    """Train an algorithm in an environment, and print its evaluation."""
+    """Train an algorithm in an environment or from data, and print its evaluation."""
     if not arguments or arguments[0].startswith("-"):
         return _overview(asked=list(arguments[:1]) in (["-h"], ["--help"]))
     kind = _find_algorithm(arguments[0])
     flags = _parse(kind, arguments)
-    run, seed = vars(flags.run), flags.run.seed
-    with make_env(flags.env, seed=seed, **vars(flags.environment)) as env:
-        options = vars(flags.algorithm)
+    run, seed, options = vars(flags.run), flags.run.seed, vars(flags.algorithm)
+    if not (flags.env or run["data"]):
+        raise ValueError(f"Name an environment after {arguments[0]}, or a dataset with --data.")
+    if issubclass(kind, RewardPart):
+        kind, options = Agent, vars(flags.controller) | {"reward": kind, "reward_options": options}
+    with contextlib.ExitStack() as stack:
+        env = None
+        if flags.env:
+            env = stack.enter_context(make_env(flags.env, seed=seed, **vars(flags.environment)))
+            specs = env.observation_spec(), env.action_spec()
+        else:
+            data = Dataset.load(run["data"], verify=False)
+            specs = data.observation_spec, data.action_spec
         if isinstance(env, FunctionalBatch) and options.get("model", "") is None:
             factory = BUILT_IN.get(flags.env) or import_object(flags.env)
             is_built = isinstance(factory, FunctionalEnvironment)
             options["model"] = (
                 factory if is_built else partial(factory, **flags.environment.env_kwargs)
             )
-        agent = kind(env.observation_spec(), env.action_spec(), seed=seed, **options)
-        print_evaluation(train(agent, env, **run), env, run)
+        result = train(kind(*specs, seed=seed, **options), env, **run)
+        if env:
+            print_evaluation(result, env, run)
     return 0
 
 
@@ -58,6 +82,9 @@ def _parse(kind: type[Algorithm], arguments: Sequence[str]) -> Any:
         "environment": (make_env, ["env", "seed", "auto_reset"]),
         "algorithm": (kind, ["seed"]),
     }
+    if issubclass(kind, RewardPart):
+        owners["algorithm"] = kind, ["seed", "memory"]
+        owners["controller"] = ControllerOptions, []
     known = {
         name: option
         for owner, omitted in owners.values()
@@ -73,7 +100,7 @@ def _parse(kind: type[Algorithm], arguments: Sequence[str]) -> Any:
         f"train {arguments[0]}",
         inspect.getdoc(kind),
         arguments[1:],
-        env=positional("ENV", 'An id, or "module:factory".'),
+        env=Omissible(positional("ENV", 'An id, or "module:factory". --data can stand in for it.')),
         file=flag_group(ConfigFile),
         **{name: flag_group(*owner, defaults) for name, owner in owners.items()},
     )
@@ -93,10 +120,8 @@ def _find_algorithm(name: str) -> type[Algorithm]:
 
 
 def _overview(asked: bool) -> int:
-    print(
-        f"usage: alfcore train ALGORITHM ENV --steps INT [OPTIONS]\n\n{main.__doc__}\n\nalgorithms:"
-    )
+    print(f"usage: alfcore train ALGORITHM [ENV] [OPTIONS]\n\n{main.__doc__}\n\nalgorithms:")
     for name, kind in built_in_algorithms().items():
-        print(f"  {name:14}{(kind.__doc__ or '').splitlines()[0]}")
-    print(f"  {'module:Class':14}Your own.\n\nalfcore train ALGORITHM --help lists the options.")
+        print(f"  {name:22}{(kind.__doc__ or '').splitlines()[0]}")
+    print(f"  {'module:Class':22}Your own.\n\nalfcore train ALGORITHM --help lists the options.")
     return 0 if asked else 2

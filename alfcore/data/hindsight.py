@@ -8,6 +8,7 @@ import numpy as np
 import torch
 
 from alfcore import nest
+from alfcore.data.dataset_sampler import DatasetSampler
 from alfcore.data.sampler import Draw, Sampler
 from alfcore.data.stores import Array
 from alfcore.options import Count, Fraction, check_option, resolve_options
@@ -38,7 +39,11 @@ class Hindsight:
         resolve_options(Hindsight, {k: v for k, v in vars(self).items() if k != "compute_reward"})
 
     def relabel(
-        self, batch: Experience, sampler: Sampler, draw: Draw, random: np.random.Generator
+        self,
+        batch: Experience,
+        sampler: Sampler | DatasetSampler,
+        draw: Draw,
+        random: np.random.Generator,
     ) -> Experience:
         """`batch`, which `sampler` has read for `draw`, with new goals and rewards."""
         steps = nest.tensor_to_array(batch.time_step)
@@ -49,7 +54,8 @@ class Hindsight:
         changed = (episode == episode[sampler.burn_in]) & (
             random.random(len(draw.starts)) < self.share
         )
-        goals = np.broadcast_to(self._goals(sampler, draw, random), desired.shape)
+        later = sampler.observed_later(self.achieved, draw, self.horizon, random)
+        goals = np.broadcast_to(later, desired.shape)
         desired = desired.copy()
         desired[changed] = goals[changed]
         scored = changed & (steps.step_type != StepType.FIRST)
@@ -74,13 +80,6 @@ class Hindsight:
         )
         valid = batch.valid & torch.from_numpy(step_type != StepType.LAST)
         return batch._replace(time_step=nest.map_structure(torch.from_numpy, steps), valid=valid)
-
-    def _goals(self, sampler: Sampler, draw: Draw, random: np.random.Generator) -> Array:
-        ring, now = sampler.ring, draw.starts + sampler.burn_in
-        later = now + np.arange(1, self.horizon + 1)[:, None]
-        is_over = (ring.step_types(later, draw.columns) == StepType.FIRST) | (later >= ring.stop)
-        choices = np.where(is_over.any(0), is_over.argmax(0), self.horizon)
-        return ring.observed(self.achieved, now + 1 + random.integers(choices), draw.columns)
 
 
 def _each(function: Callable[..., Any], name: str, achieved: Array, desired: Array) -> Array:

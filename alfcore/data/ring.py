@@ -9,6 +9,7 @@ import numpy as np
 import torch
 
 from alfcore import nest
+from alfcore.data.dataset import Dataset
 from alfcore.data.stores import Array, FrameStore, Store
 from alfcore.nest.fields import keys_along
 from alfcore.nest.structure import join_path
@@ -20,6 +21,7 @@ from alfcore.storage.shelf import Shelf
 _USUAL_STEPS = 1_000_000
 _USUAL_BYTES = 2 * 10**9
 _PIECE_BYTES = 2**26
+_COPIED_ROWS = 256
 
 
 class Ring:
@@ -66,11 +68,11 @@ class Ring:
     def nbytes(self) -> int:
         return sum(store.nbytes for store in (*self._stores, *self._states))
 
-    def add(self, experience: Experience) -> None:
+    def add(self, experience: Experience, *, continues: bool = True) -> None:
         """Append `[T, B]` rows. The first replaces the newest one, as a collector's calls overlap.
 
-        If it starts an episode and the newest does not, that one stays and ends its episode, as a
-        truncation would.
+        If their step types differ, or it is said not to continue, the newest stays and ends its
+        episode, as a truncation would.
         """
         leaves, states = (_arrays(part) for part in _split(experience))
         if not self._stores:
@@ -78,7 +80,9 @@ class Ring:
         if (shapes := [leaf.shape[1:] for leaf in (*leaves, *states)]) != self._shapes:
             raise ValueError(f"The ring holds rows of shapes {self._shapes}, but got {shapes}.")
         row, columns = max(self.stop - 1, 0), np.arange(self.width)
-        if self.stop and (self.step_types(np.array(row), columns) != leaves[0][0]).any():
+        if self.stop and not (
+            continues and (self.step_types(np.array(row), columns) == leaves[0][0]).all()
+        ):
             self._stores[0].write(row, np.full_like(leaves[0][:1], StepType.LAST))
             row += 1
         for store, leaf in zip(self._stores, leaves, strict=True):
@@ -88,6 +92,23 @@ class Ring:
         for store, leaf in zip(self._states, states, strict=False):
             store.write(row, leaf)
         self.stop = row + len(leaves[0])
+
+    def extend(self, source: "Ring | Dataset") -> None:
+        """Append the rows of another ring, or the episodes of a dataset as one column."""
+        if isinstance(source, Dataset):
+            for episode in source.batches(1, None, shuffle=False):
+                self.add(episode._replace(state=()))
+            return
+        if self.state_stride and source._state_like and source.state_stride != 1:
+            raise ValueError("The source lacks some states, so this ring needs state_stride=None.")
+        columns = np.arange(source.width)
+        for start in range(source.start, source.stop - 1, _COPIED_ROWS):
+            rows = np.arange(start, min(start + _COPIED_ROWS + 1, source.stop))[:, None]
+            piece = source.read(rows, columns)
+            if self.state_stride:
+                states = (torch.from_numpy(store.read(rows, columns)) for store in source._states)
+                piece = piece._replace(state=source._pack_state(states))
+            self.add(piece, continues=start > source.start)
 
     def read(self, rows: Array, columns: Array) -> Experience:
         """The windows at `rows`, `[W, N]`. Their state is that of the first row, `[1, N]`."""

@@ -20,6 +20,11 @@ class Draw(NamedTuple):
     weights: Array
 
 
+def room_for(steps: int) -> int:
+    """A window for episodes this long. As a power of two it seldom changes, and so do graphs."""
+    return 1 << (int(steps) - 1).bit_length()
+
+
 class Sampler:
     """Draws windows of `burn_in + window + lookahead` rows, of which the middle ones are trained.
 
@@ -31,7 +36,8 @@ class Sampler:
         window: The rows that are trained on.
         burn_in: Rows before those, which only warm up memory.
         lookahead: Rows after those, which only bootstrap.
-        whole_episodes: Each window is one episode, padded with its LAST step.
+        whole_episodes: Each window is one episode that has ended, padded with its LAST step.
+            `window` grows to hold the longest.
         priorities: Draw windows by priority, and not uniformly.
         alpha: The exponent of the priorities.
     """
@@ -52,8 +58,7 @@ class Sampler:
         if whole_episodes and (burn_in or self._stride > 1):
             raise ValueError("whole_episodes takes neither burn_in nor a state_stride above 1.")
         self.ring, self.burn_in, self.window = ring, burn_in, window
-        self._rows = np.arange(burn_in + window + lookahead)[:, None]
-        self._is_trained = (self._rows >= burn_in) & (self._rows < burn_in + window)
+        self._lookahead = lookahead
         self._whole_episodes, self.is_prioritized = whole_episodes, priorities is not None
         self._settings = (priorities, alpha) if priorities else ("proportional", 0.0)
         # Where most rows start no window, equal priorities find the few that do.
@@ -61,6 +66,8 @@ class Sampler:
         self._priorities: Priorities | None = None
         self._known = range(0)
         """The starts that the priorities know of."""
+        self._settled = self._surveyed = 0
+        """All episodes that start before the first of these rows ended before the second."""
 
     def draw(self, count: int, random: np.random.Generator, beta: float = 1.0) -> Draw | None:
         """Choose windows, or `None` if the ring has none yet. `beta` sets their weights."""
@@ -72,6 +79,7 @@ class Sampler:
             if priorities.is_empty:
                 return None
             slots = priorities.draw(count, random)
+            slots = slots if self.is_prioritized else random.permutation(slots)  # they come sorted
             rows = starts[0] + (slots // width - starts[0]) % self.ring.height
             return Draw(rows, slots % width, priorities.weights(slots, beta).astype(np.float32))
         chosen = np.zeros(0, np.int64)
@@ -86,16 +94,43 @@ class Sampler:
 
     def read(self, draw: Draw) -> Experience:
         """The windows, `[burn_in + window + lookahead, N]`, with `valid` and `weight`."""
-        rows = draw.starts + self._rows
+        offsets = np.arange(self._span)[:, None]
+        rows = draw.starts + offsets
         if self._whole_episodes:
-            is_last = self.ring.step_types(rows[: self.window + 1], draw.columns) == StepType.LAST
-            if not is_last.any(0).all():
-                raise ValueError(f"An episode is longer than the window of {self.window} steps.")
-            rows = np.minimum(rows, draw.starts + is_last.argmax(0))
+            written = np.minimum(rows, self.ring.stop - 1)
+            ends = (self.ring.step_types(written, draw.columns) == StepType.LAST).argmax(0)
+            rows = np.minimum(rows, draw.starts + ends)
         batch = self.ring.read(rows, draw.columns)
-        valid = self._is_trained & (batch.time_step.step_type.numpy() != StepType.LAST)
+        if self._whole_episodes and isinstance(reward := batch.time_step.reward, torch.Tensor):
+            reward[torch.from_numpy(offsets > ends)] = 0
+        is_trained = (offsets >= self.burn_in) & (offsets < self.burn_in + self.window)
+        valid = is_trained & (batch.time_step.step_type.numpy() != StepType.LAST)
         weight = draw.weights[None].repeat(len(rows), 0)
         return batch._replace(valid=torch.from_numpy(valid), weight=torch.from_numpy(weight))
+
+    def observed_later(
+        self, path: str, draw: Draw, horizon: int, random: np.random.Generator
+    ) -> Array:
+        """A leaf of the observation, from up to `horizon` steps into each window's episode."""
+        ring, now = self.ring, draw.starts + self.burn_in
+        later = now + np.arange(1, horizon + 1)[:, None]
+        is_over = (ring.step_types(later, draw.columns) == StepType.FIRST) | (later >= ring.stop)
+        choices = np.where(is_over.any(0), is_over.argmax(0), horizon).clip(1)
+        return ring.observed(path, now + 1 + random.integers(choices), draw.columns)
+
+    def fit_window(self) -> int:
+        """Widen the window to the episodes that have ended since the last call, and return it."""
+        ring = self.ring
+        if self._whole_episodes and self._surveyed != ring.stop:
+            rows = np.arange(min(max(self._settled, ring.start), ring.stop - 1), ring.stop)[:, None]
+            step_types = ring.step_types(rows, np.arange(ring.width))
+            begun = np.maximum.accumulate(np.where(step_types == StepType.FIRST, rows, -1))
+            is_last, is_known = step_types == StepType.LAST, begun >= 0
+            longest = (rows - begun)[is_last & is_known].max(initial=1)
+            self.window = self.window if longest <= self.window else room_for(longest)
+            self._settled = int(begun[-1, is_known[-1] & ~is_last[-1]].min(initial=ring.stop))
+            self._surveyed = ring.stop
+        return self.window
 
     def update(self, draw: Draw, priorities: Array) -> None:
         """Give drawn windows new priorities, `[N]`. Those overwritten since are passed over."""
@@ -114,16 +149,24 @@ class Sampler:
             self._known = range(state["known"][0], state["known"][1], self._stride)
 
     def _layout(self) -> list[Any]:
-        return [self.ring.height, len(self._rows), self.burn_in, *self._settings]
+        span = None if self._whole_episodes else self._span
+        return [self.ring.height, span, self.burn_in, *self._settings]
+
+    @property
+    def _span(self) -> int:
+        return self.burn_in + self.window + self._lookahead
 
     def _starts(self) -> range:
         first = self.ring.start + -self.ring.start % self._stride
-        if self.ring.stop and self.ring.height < len(self._rows) + self._stride - 1:
+        if self._whole_episodes:
+            self.fit_window()
+            return range(first, max(self._settled, first))
+        if self.ring.stop and self.ring.height < self._span + self._stride - 1:
             raise ValueError(
                 f"A replay of {self.ring.height} steps for each environment cannot hold a window "
-                f"of {len(self._rows)}. Raise replay_size."
+                f"of {self._span}. Raise replay_size."
             )
-        return range(first, self.ring.stop - len(self._rows) + 1, self._stride)
+        return range(first, self.ring.stop - self._span + 1, self._stride)
 
     def _can_start(self, starts: Array, columns: Array) -> Array:
         if self._stride > 1 and self.window > 1:  # no other window may cover its later rows

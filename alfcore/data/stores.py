@@ -21,8 +21,15 @@ class Store:
         self.oldest = 0
         """No row before this one can be read, even if the ring still has room for it."""
 
+    @staticmethod
+    def over(array: Array) -> "Store":
+        """One column, whose `[T, ...]` rows exist already, as in a file."""
+        store = Store(array[:1, None], len(array))
+        store.array = array[:, None]
+        return store
+
     def allocate(self) -> None:
-        self.array = np.zeros(self._shape, self._dtype)
+        self.array: Array = np.zeros(self._shape, self._dtype)
 
     def write(self, start: int, values: Array) -> None:
         rows = np.arange(start + -start % self._stride, start + len(values), self._stride)

@@ -10,8 +10,8 @@ from alfcore.environments.games import Game, GameEnvironment, OpenSpiel
 from alfcore.environments.gym_wrapper import AlfGymWrapper
 from alfcore.environments.parallel import ParallelAlfEnvironment, WorkerError
 from alfcore.environments.random import RandomAlfEnvironment
-from alfcore.environments.spaces import gym_space_from_tensor_spec, tensor_spec_from_gym_space
 from alfcore.environments.to_gym import to_gymnasium
+from alfcore.specs.spaces import gym_space_from_tensor_spec, tensor_spec_from_gym_space
 
 __all__ = [
     "AlfEnvironment",

@@ -12,11 +12,11 @@ from numpy.typing import NDArray
 
 from alfcore import nest
 from alfcore.environments.leaves import ObservationReader, add_mask_spec, leaves_of
-from alfcore.environments.spaces import leaf_spaces, tensor_spec_from_gym_space
 from alfcore.nest import Nest
 from alfcore.nest.structure import packer
 from alfcore.options import Fraction
 from alfcore.specs import TensorSpec
+from alfcore.specs.spaces import leaf_spaces, tensor_spec_from_gym_space
 from alfcore.specs.tensor_spec import numpy_dtype
 from alfcore.steps import StepType, TimeStep, time_step_spec
 

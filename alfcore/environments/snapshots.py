@@ -11,7 +11,7 @@ from gymnasium.wrappers.utils import RunningMeanStd
 
 from alfcore import nest
 from alfcore.environments.base import NotResumableError
-from alfcore.environments.spaces import leaf_spaces
+from alfcore.specs.spaces import leaf_spaces
 from alfcore.storage.plain import is_plain_array, to_json
 
 Env = gymnasium.Env[Any, Any]

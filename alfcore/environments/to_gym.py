@@ -10,9 +10,9 @@ from gymnasium.vector.utils import batch_space
 from alfcore import nest
 from alfcore.environments.base import AlfEnvironment
 from alfcore.environments.leaves import leaves_of
-from alfcore.environments.spaces import gym_space_from_tensor_spec, leaf_spaces
 from alfcore.nest import Nest
 from alfcore.options import check_option
+from alfcore.specs.spaces import gym_space_from_tensor_spec, leaf_spaces
 from alfcore.specs.tensor_spec import numpy_dtype
 from alfcore.steps import StepType, TimeStep
 

@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
+from torch.nn.functional import linear
 
 from alfcore import nest
 from alfcore.distributions import Categorical
@@ -69,12 +70,19 @@ class ActionValues(nn.Module):
         )
 
     def forward(self, features: Tensor, action: Nest = None) -> Values:
-        """Only the continuous leaves of `action` are read, so without those it may be left out."""
+        """Only the continuous leaves of `action` are read, so without those it may be left out.
+
+        They may have more dimensions in front, for several candidates.
+        """
         leaves = zip(self.specs, nest.flatten(action), strict=action is not None)
         floats = [_unit(spec, leaf) for spec, leaf in leaves if spec.is_continuous]
-        inputs = (torch.cat([features, *floats], -1) if floats else features).flatten(0, -2)
-        outputs = torch.stack([member(inputs) for member in self.members])
-        base, *parts = outputs.unflatten(1, features.shape[:-1]).split(self._sizes, -1)
+        batch = floats[0].shape[:-1] if floats else features.shape[:-1]
+        if len(batch) < features.ndim:
+            inputs = (torch.cat([features, *floats], -1) if floats else features).flatten(0, -2)
+            outputs = [member(inputs) for member in self.members]
+        else:
+            outputs = [_of_candidates(member, features, floats) for member in self.members]
+        base, *parts = torch.stack(outputs).unflatten(1, batch).split(self._sizes, -1)
         pairs = zip(parts, self.discrete, strict=True)
         branches = [part.unflatten(-1, (*spec.shape, spec.num_choices)) for part, spec in pairs]
         if self.dueling:
@@ -89,6 +97,16 @@ class ActionValues(nn.Module):
     def of(self, features: Tensor, action: Nest) -> Tensor:
         """Q(s, a), `[members, *batch]`. A discrete leaf may be a distribution, to average over."""
         return self(features, action).expected(self.chances(action))  # type: ignore[no-any-return]
+
+
+def _of_candidates(member: Any, features: Tensor, floats: list[Tensor]) -> Any:
+    """The features pass through the first layer once, and not once for each candidate."""
+    (first, *others), size = member, features.shape[-1]
+    shared = linear(features, first.weight[:, :size], first.bias)
+    hidden = (shared + linear(torch.cat(floats, -1), first.weight[:, size:])).flatten(0, -2)
+    for layer in others:
+        hidden = layer(hidden)
+    return hidden
 
 
 def _unit(spec: TensorSpec, leaf: Tensor) -> Tensor:

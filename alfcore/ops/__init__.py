@@ -6,6 +6,7 @@ from alfcore.ops.returns import (
     generalized_advantage,
     n_step_return,
     n_step_transitions,
+    running_sum,
     soft_return,
     td_lambda_return,
 )
@@ -19,6 +20,7 @@ __all__ = [
     "masked_moments",
     "n_step_return",
     "n_step_transitions",
+    "running_sum",
     "soft_return",
     "standardize",
     "td_lambda_return",

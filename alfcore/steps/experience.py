@@ -10,6 +10,9 @@ from torch import Tensor
 from alfcore.nest import Nest
 from alfcore.steps.time_step import StepType, TimeStep
 
+RECORDED = -1
+"""The `env_id` of steps that come from a dataset."""
+
 Function = TypeVar("Function", bound=Callable[..., Any])
 
 
@@ -62,7 +65,11 @@ class Experience(NamedTuple):
     weight: Any = ()
     """Multiplies each step's losses."""
     extras: Nest = ()
-    """Whatever `preprocess_experience` added."""
+    """Whatever `preprocess_experience` added, or the annotations of a dataset."""
+
+    def is_recorded(self) -> Tensor:
+        """True for the steps that come from a dataset, and not from the algorithm's own acting."""
+        return self.time_step.env_id == RECORDED  # type: ignore[no-any-return]
 
 
 def valid_mask(step_type: Tensor, skip: Tensor | None = None) -> Tensor:

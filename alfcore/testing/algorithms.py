@@ -47,8 +47,8 @@ def check_algorithm(
         observation_spec: The specs to check with. By default those of a masked discrete, a
             continuous and a mixed action, apart from any that raise an `UnsupportedSpecError`.
         action_spec: Goes with `observation_spec`.
-        skip: Checks to leave out. "truncation" leaves out its probe too, for a method that has no
-            values to bootstrap from.
+        skip: Checks to leave out, beside the algorithm's `skipped_checks`. "truncation" leaves out
+            its probe too, for a method that has no values to bootstrap from.
         steps: The most that learning a probe may take.
     """
     for name in set(skip) - {*CHECKS, "learning"}:
@@ -59,6 +59,7 @@ def check_algorithm(
     if action_spec is None:
         cases = [specs for specs in _SPECS if _supports(make, *specs)]
         require(cases, "The algorithm refuses all the usual specs. Pass some that it takes.")
+    skip = {*skip, *build(make, StillWorld(*cases[0])).skipped_checks}
     for specs in cases:
         for name, check in CHECKS.items():
             try:

@@ -9,7 +9,6 @@ import numpy as np
 import torch
 
 from alfcore import nest
-from alfcore.algorithms import Agent
 from alfcore.seeding import seeded
 from alfcore.specs import ActionMasks, sample_from_spec
 from alfcore.specs.distribution_spec import flatten_params, map_params, params_packer
@@ -80,8 +79,6 @@ def _check_truncation(subject: Subject) -> None:
 
 
 def _check_termination(subject: Subject) -> None:
-    if isinstance(subject.algorithm, Agent) and subject.algorithm.reward:
-        return  # a learned reward may well depend on the final observation
     terminated = _terminated(subject.experience())
     require_same(
         subject.losses(_with_other_observation(subject, terminated, 1)),

@@ -1,6 +1,7 @@
 """Whether an algorithm learns a probe."""
 
 from collections.abc import Callable
+from typing import Any
 
 import torch
 
@@ -11,6 +12,7 @@ from alfcore.environments.functional import FunctionalBatch
 from alfcore.networks.network import mode
 from alfcore.seeding import seeded
 from alfcore.testing.assertions import require
+from alfcore.testing.demonstrations import demonstrations, wants_data
 from alfcore.testing.probes import Probe
 from alfcore.training import Run, train
 
@@ -34,7 +36,8 @@ def check_learns(
     """Train `make(observation_spec, action_spec)` until it solves a probe, for at most `steps`.
 
     Every action of `predict_step` must be near the best. If the algorithm has a method
-    `value(time_step, state)`, that must be near the optimal value for its `gamma`.
+    `value(time_step, state)`, that must be near the optimal value for its `gamma`. One that
+    learns from data gets episodes in which the best action is taken.
     """
     env = make_env(probe, _ENVS, seed=0)
     algorithm, faults = build(make, probe), [""]
@@ -45,9 +48,11 @@ def check_learns(
             run.stop()
 
     if algorithm.phases():
-        train(
-            algorithm, env, steps, compile=compile, progress=False, log_every=100, callbacks=[judge]
-        )
+        options: dict[str, Any] = {"progress": False, "log_every": 100, "callbacks": [judge]}
+        if wants_data(algorithm):
+            gamma = getattr(algorithm, "gamma", 0.99)
+            options["data"] = demonstrations(FunctionalBatch(probe, _ENVS, seed=2), 256, gamma)
+        train(algorithm, env, steps, compile=compile, **options)
     else:
         faults[0] = _fault(algorithm, probe)
     summary = (probe.__doc__ or "").partition("\n")[0]

@@ -12,6 +12,7 @@ from alfcore.seeding import seeded
 from alfcore.specs import sample_from_spec
 from alfcore.specs.distribution_spec import map_params
 from alfcore.steps import Experience, StepType, valid_mask
+from alfcore.testing.demonstrations import demonstrations, wants_data
 from alfcore.testing.learning import AlgorithmFactory, build
 from alfcore.training import Collector, Run, losses, train
 from alfcore.updates import Phase, Replay
@@ -40,14 +41,7 @@ class Subject:
 
     def __init__(self, make: AlgorithmFactory, observation_spec: Nest, action_spec: Nest) -> None:
         self._arguments = make, observation_spec, action_spec
-        self.env = RandomAlfEnvironment(
-            observation_spec,
-            action_spec,
-            batch_size=ROWS,
-            seed=0,
-            end_probability=0.15,
-            max_duration=_LONGEST_EPISODE,
-        )
+        self.env = self._random_env(seed=0)
         self.algorithm = build(make, StillWorld(observation_spec, action_spec))
         self.name, self.phases = type(self.algorithm).__name__, self.algorithm.phases()
         small = list(map(_miniature, self.phases))
@@ -58,6 +52,9 @@ class Subject:
 
     def train(self, **options: Any) -> Run:
         settings: dict[str, Any] = {"compile": False, "progress": False, "log_every": 1}
+        if wants_data(self.algorithm):
+            with self._random_env(seed=1) as env:
+                settings["data"] = demonstrations(env, episodes=2 * ROWS)
         return train(self.algorithm, self.env, STEPS, **settings | options)
 
     def experience(self) -> Experience:
@@ -95,6 +92,10 @@ class Subject:
                 ).losses
         return found
 
+    def _random_env(self, seed: int) -> RandomAlfEnvironment:
+        endings: dict[str, Any] = {"end_probability": 0.15, "max_duration": _LONGEST_EPISODE}
+        return RandomAlfEnvironment(*self._arguments[1:], batch_size=ROWS, seed=seed, **endings)
+
 
 def _miniature(phase: Phase) -> Phase:
     source: Any = phase.source
@@ -103,7 +104,6 @@ def _miniature(phase: Phase) -> Phase:
         changes |= {"warmup": 10, "updates_per_step": 0.1, "capacity": 600}
         changes |= {"burn_in": min(source.burn_in, 2), "frame_stacks": None}
         changes |= {"state_stride": source.state_stride and min(source.state_stride, 2)}
-        changes |= {"window": _LONGEST_EPISODE} if source.whole_episodes else {}
     else:
         changes |= {"epochs": 1} | ({} if source.batch_size else {"batch_size": None})
     return dataclasses.replace(phase, source=dataclasses.replace(source, **changes), every=1)

@@ -19,12 +19,15 @@ from alfcore.steps import AlgStep
 Environment = Annotated[AlfEnvironment, "(make_env gives one)"]
 
 
+def require_acting(algorithm: Algorithm) -> None:
+    if isinstance(check_option("algorithm", algorithm, Algorithm), Part):
+        raise ValueError(f"{type(algorithm).__name__} chooses no action. Give it to an Agent.")
+
+
 def require_match(algorithm: Algorithm, env: AlfEnvironment) -> None:
     """Refuse an environment that the algorithm was not built for."""
-    check_option("algorithm", algorithm, Algorithm)
+    require_acting(algorithm)
     check_option("env", env, Environment)
-    if isinstance(algorithm, Part):
-        raise ValueError(f"{type(algorithm).__name__} chooses no action. Give it to an Agent.")
     if not env.auto_reset:
         raise ValueError("Training and evaluation need an environment with auto_reset=True.")
     require_same_specs(algorithm, env.observation_spec(), env.action_spec(), "The environment's")

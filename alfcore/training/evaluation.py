@@ -68,6 +68,7 @@ def evaluate(
     max_episode_steps: Count = 30_000,
     device: str | torch.device | None = None,
     on_step: Callable[[TimeStep], Any] = lambda _: None,
+    on_episode: Callable[[int], Any] = lambda _: None,
 ) -> Evaluation:
     """Run whole episodes. The algorithm and torch's generator stay as they were.
 
@@ -84,6 +85,7 @@ def evaluate(
         max_episode_steps: An episode is cut off here, with a warning.
         device: Move the algorithm there first.
         on_step: Called with each step that the environment returns.
+        on_episode: Called after that, with the row of each episode that has ended and counts.
     """
     require_match(algorithm, env)
     device = move(algorithm, device)
@@ -118,6 +120,7 @@ def evaluate(
                 for episode in (*ended.values(), *map(tracker.end, sorted(cut))):
                     finished.append(episode)
                     quotas[episode.row] -= 1
+                    on_episode(episode.row)
                 playing = {row for row in playing - cut if quotas[row]}
                 capped += len(cut)
     if capped:

@@ -1,21 +1,27 @@
 """Carrying out the phases that an algorithm declares."""
 
+import itertools
 from typing import Any
 
 import numpy as np
 import torch
 
 from alfcore.algorithms import Algorithm
-from alfcore.data import Ring
+from alfcore.algorithms.checks import require_same_specs
+from alfcore.data import Dataset, Ring
 from alfcore.networks.network import mode
 from alfcore.networks.weights import Weights
 from alfcore.steps import Experience
 from alfcore.storage.shelf import Shelf
-from alfcore.training.feeds import ReplayFeed
+from alfcore.training.annotating import AsIfActed
 from alfcore.training.phase_runner import PhaseRunner
 from alfcore.training.ranks import Ranks
+from alfcore.training.replay_feed import ReplayFeed
 from alfcore.training.tracing import can_compile
 from alfcore.updates import Replay
+
+# Normalisers start from this many batches of a dataset, of this many steps.
+_SURVEYED_BATCHES, _SURVEYED_STEPS = 32, 1024
 
 
 class Learner:
@@ -25,23 +31,39 @@ class Learner:
     rank learns from the experience of all, and works out its share of each minibatch.
     """
 
-    def __init__(self, algorithm: Algorithm, *, compile: bool = False, debug: bool = False) -> None:
+    def __init__(
+        self,
+        algorithm: Algorithm,
+        *,
+        data: Dataset | None = None,
+        compile: bool = False,
+        debug: bool = False,
+    ) -> None:
         compile = compile and not debug and can_compile()
         self.algorithm, self.ranks, self.iterations = algorithm, Ranks(), 0
         self.steps = 0
-        """The valid transitions taken in so far, from all ranks."""
+        """The valid transitions taken in so far, from all ranks, and the offline steps."""
+        self.data, self.offline_steps = data, 0
         self.ranks.copy_from_first(Weights(algorithm).read())
         # All ranks cut the same minibatches.
         self._random = np.random.default_rng(self.ranks.gather(int(torch.randint(2**62, ())))[0])
         self._buffers = Weights(algorithm, list(algorithm.buffers()))
         phases = algorithm.phases()
         replays = [phase.source for phase in phases if isinstance(phase.source, Replay)]
+        if data:
+            require_same_specs(algorithm, data.observation_spec, data.action_spec, "The dataset's")
+        if data and not replays:
+            raise ValueError(
+                f"{type(algorithm).__name__} learns only from its own rollouts, and would ignore "
+                "the data. Use BC, IQL, GAIL or an algorithm with replay, such as SAC."
+            )
         self.ring = _shared_ring(replays)
         """The replay, if any phase draws from one."""
         self.warmup = max((source.warmup for source in replays), default=0)
         """The steps to collect with random actions."""
         self.runners = [
-            PhaseRunner(algorithm, phase, self.ring, self.ranks, compile, debug) for phase in phases
+            PhaseRunner(algorithm, phase, self.ring, data, self.ranks, compile, debug)
+            for phase in phases
         ]
         names = [runner.phase.name for runner in self.runners]
         if len(set(names)) < len(names):
@@ -63,26 +85,42 @@ class Learner:
 
     def learn(self, experience: Experience) -> dict[str, float]:
         """One iteration on new experience. Returns the mean losses and metrics of its updates."""
-        metrics: dict[str, float] = {}
         experience = self.ranks.join(experience)
         if self.ring is not None:
             self.ring.add(experience)
         with mode(self.algorithm, training=False), torch.no_grad():
-            for runner in self.runners:
-                if self.iterations % runner.phase.every == 0:
-                    prefix = f"{runner.phase.name}/" if runner.phase.name else ""
-                    results = runner.run(experience, self._random)
-                    metrics |= {prefix + name: value for name, value in results.items()}
+            metrics = self._run_phases(experience)
             self.algorithm.after_iteration(experience)
-        self.ranks.copy_from_first(self._buffers.read())  # BatchNorm has seen only a share
-        self.iterations += 1
-        self.steps += int(experience.valid.sum())
+        self._count(int(experience.valid.sum()))
+        return metrics
+
+    def learn_offline(self, steps: int) -> dict[str, float]:
+        """One iteration on the dataset alone, with the updates that so many steps would earn."""
+        algorithm, data = self.algorithm, self.data
+        if data is None:
+            raise ValueError("Learning offline needs a dataset. Give one as data= or --data.")
+        if algorithm.learns_from == "both" or len(self._replay_feeds()) < len(self.runners):
+            raise ValueError(
+                f"{type(algorithm).__name__} cannot learn from data alone: it needs its own "
+                "experience too. Give it an environment, and no offline_steps."
+            )
+        with mode(algorithm, training=False), torch.no_grad():
+            if not self.offline_steps:
+                batches = data.batches(_SURVEYED_STEPS, seed=self._random)
+                surveyed = itertools.islice(batches, _SURVEYED_BATCHES)
+                for batch in map(AsIfActed(algorithm, data), surveyed):
+                    algorithm.after_iteration(batch)
+                self.ranks.copy_from_first(self._buffers.read())
+            metrics = self._run_phases(steps)
+        self.offline_steps += steps
+        self._count(steps)
         return metrics
 
     def state_dict(self) -> dict[str, Any]:
         """Without the replay, which is saved apart."""
         return {
             "steps": self.steps,
+            "offline_steps": self.offline_steps,
             "iterations": self.iterations,
             "random": self._random.bit_generator.state,
             "phases": [runner.state_dict() for runner in self.runners],
@@ -90,6 +128,7 @@ class Learner:
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self.steps, self.iterations = state["steps"], state["iterations"]
+        self.offline_steps = state["offline_steps"]
         self._random.bit_generator.state = state["random"]
         trained = [[group.names for group in runner.groups] for runner in self.runners]
         if trained != [phase["trains"] for phase in state["phases"]]:
@@ -122,6 +161,19 @@ class Learner:
         for feed in feeds:
             feed.wait_again()
         return False
+
+    def _run_phases(self, new: Experience | int) -> dict[str, float]:
+        metrics: dict[str, float] = {}
+        for runner in self.runners:
+            if self.iterations % runner.phase.every == 0:
+                prefix = f"{runner.phase.name}/" if runner.phase.name else ""
+                metrics |= {prefix + name: x for name, x in runner.run(new, self._random).items()}
+        return metrics
+
+    def _count(self, steps: int) -> None:
+        self.ranks.copy_from_first(self._buffers.read())  # BatchNorm has seen only a share
+        self.iterations += 1
+        self.steps += steps
 
     def _replay_feeds(self) -> list[ReplayFeed]:
         return [runner.feed for runner in self.runners if isinstance(runner.feed, ReplayFeed)]

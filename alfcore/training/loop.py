@@ -10,12 +10,13 @@ from typing import Any, Literal
 import torch
 
 from alfcore.algorithms import Algorithm
+from alfcore.data import Dataset
 from alfcore.environments import AlfEnvironment
 from alfcore.networks.network import device_of
 from alfcore.options import Count, Positive, Whole, checked
 from alfcore.seeding import derive_seed, seeded
 from alfcore.training import interrupts, reporting, resources
-from alfcore.training.checks import Environment, require_match
+from alfcore.training.checks import Environment, require_acting, require_match
 from alfcore.training.collector import Collector
 from alfcore.training.evaluation import EVAL_SEED_OFFSET, Evaluation, evaluate
 from alfcore.training.learner import Learner
@@ -30,9 +31,11 @@ from alfcore.updates import set_progress
 @checked
 def train(
     algorithm: Algorithm,
-    env: Environment,
-    steps: Count,
+    env: Environment | None = None,
+    steps: Count = 100_000,
     *,
+    data: Dataset | str | PathLike[str] | None = None,
+    offline_steps: Whole | None = None,
     seed: Whole = 0,
     run_dir: str | PathLike[str] | None = None,
     resume: Literal["auto"] | Which | None = None,
@@ -55,12 +58,15 @@ def train(
     rank_timeout: Positive = 600.0,
     callbacks: Sequence[Callable[[Run], Any]] = (),
 ) -> Run:
-    """Train an algorithm in an environment.
+    """Train an algorithm in an environment, from recorded episodes, or both.
 
     Args:
         algorithm: It is changed in place.
-        env: It is reset first, and stays open.
+        env: It is reset first, and stays open. Without one, all steps are offline.
         steps: Transitions to collect, over all environments. The last iteration runs to its end.
+        data: A dataset, its directory, or "minari:ID". Replay draws half its batches from it.
+        offline_steps: So many of the first steps collect nothing, and earn their updates from the
+            data alone. By default all do for BC and IQL, and else none.
         seed: Seeds exploration and shuffling, and the environment if that has no seed.
         run_dir: Keep the config, metrics and checkpoints in this directory.
         resume: "auto" starts the run in run_dir, continues it, or returns it if it is finished.
@@ -87,8 +93,10 @@ def train(
         callbacks: Each is called with the `Run` at every record, before that is logged.
     """
     options = SimpleNamespace(**locals())
-    require_match(algorithm, env)
+    if env:
+        require_match(algorithm, env)
     _require_consistent(options)
+    options.dataset = _opened(data, env)
     connect(rank_timeout)
     ranks, device = Ranks(), resources.move(algorithm, device)
     with contextlib.ExitStack() as stack:
@@ -116,6 +124,15 @@ def train(
 
 
 def _require_consistent(options: SimpleNamespace) -> None:
+    require_acting(options.algorithm)
+    if options.data is None and (options.offline_steps or not options.env):
+        raise ValueError("Without data, training needs an env, and can have no offline_steps.")
+    if (
+        not options.env
+        and options.offline_steps is not None
+        and options.offline_steps < options.steps
+    ):
+        raise ValueError("The steps after offline_steps need an env.")
     for name in ("resume", "tensorboard", "checkpoint_every", "best_by"):
         if getattr(options, name) and not options.run_dir:
             raise ValueError(f"{name} needs a run_dir.")
@@ -124,19 +141,32 @@ def _require_consistent(options: SimpleNamespace) -> None:
         raise ValueError(f"{name} is given, but eval_every does not say when to evaluate.")
 
 
+def _opened(data: Dataset | str | PathLike[str] | None, env: AlfEnvironment | None) -> Any:
+    dataset = data if data is None or isinstance(data, Dataset) else Dataset.load(data)
+    if dataset and env and (shape := dataset[0].rewards.shape[1:]) != env.reward_spec().shape:
+        raise ValueError(
+            f"A reward of the dataset has shape {shape}, and one of the environment "
+            f"{env.reward_spec().shape}."
+        )
+    return dataset
+
+
 def _begin(options: SimpleNamespace, ranks: Ranks) -> Run:
-    algorithm, env = options.algorithm, options.env
+    algorithm, env, offline_steps = options.algorithm, options.env, options.offline_steps
+    if offline_steps is None:
+        offline_steps = options.steps if options.data and algorithm.learns_from == "data" else 0
     if options.compile == "auto":
-        num_envs = env.batch_size * ranks.size
+        num_envs = env.batch_size * ranks.size if env else 1
         options.compile = resources.is_worth_compiling(algorithm, num_envs, options.steps)
     modes = {"compile": options.compile and not options.debug and can_compile()}
     modes["debug"] = options.debug
-    if env.needs_seed or ranks.size > 1:
+    if env and (env.needs_seed or ranks.size > 1):
         first = options.seed if env.next_seed is None else env.next_seed
         env.seed(first + ranks.rank * env.batch_size)
     set_progress(algorithm, 0.0)
-    learner = Learner(algorithm, **modes)
-    return Run(Collector(algorithm, env, **modes), learner, options.steps, options.horizon)
+    learner = Learner(algorithm, data=options.dataset, **modes)
+    collector = env and Collector(algorithm, env, **modes)
+    return Run(collector, learner, options.steps, options.horizon, offline_steps)
 
 
 def _iterate(
@@ -184,14 +214,14 @@ def _record(
 
 
 def _evaluation_env(
-    env: AlfEnvironment, eval_env: AlfEnvironment | None
+    env: AlfEnvironment | None, eval_env: AlfEnvironment | None
 ) -> contextlib.AbstractContextManager[AlfEnvironment]:
     """The caller's own stays open; one that is built here is closed."""
-    if eval_env is env:
+    if env and eval_env is env:
         raise ValueError("eval_env must be a separate environment from the one that is trained in.")
     if eval_env is not None:
         return contextlib.nullcontext(eval_env)
-    if env.remake is None:
+    if env is None or env.remake is None:
         raise ValueError(
             "eval_every needs an eval_env, unless make_env built env from an id or a factory."
         )

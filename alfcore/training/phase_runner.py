@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from alfcore import nest
 from alfcore.algorithms import Algorithm
-from alfcore.data import Ring
+from alfcore.data import Dataset, Ring
 from alfcore.nest import Nest
 from alfcore.networks.network import device_of, mode
 from alfcore.networks.weights import Weights
@@ -20,8 +20,9 @@ from alfcore.specs.distribution_spec import map_params
 from alfcore.steps import Experience
 from alfcore.training import debugging, losses
 from alfcore.training.episodes import means
-from alfcore.training.feeds import Batch, ReplayFeed, RolloutFeed
+from alfcore.training.feeds import Batch, RolloutFeed
 from alfcore.training.ranks import Ranks
+from alfcore.training.replay_feed import ReplayFeed
 from alfcore.training.tracing import Compiled
 from alfcore.updates import Objective, Phase, Replay, Update, UpdateRule
 from alfcore.updates.rules import Outcome, total_norm
@@ -76,6 +77,7 @@ class PhaseRunner:
         algorithm: Algorithm,
         phase: Phase,
         ring: Ring | None,
+        data: Dataset | None,
         ranks: Ranks,
         compile: bool,
         debug: bool,
@@ -91,7 +93,7 @@ class PhaseRunner:
         splits = all(type(rule).direction is UpdateRule.direction for rule in rules)
         sharing = ranks if splits else Ranks(alone=True)
         self.feed: Any = (
-            ReplayFeed(phase, phase.source, sharing, ring)
+            ReplayFeed(algorithm, phase, phase.source, sharing, ring, data)
             if ring is not None and isinstance(phase.source, Replay)
             else RolloutFeed(phase, phase.source, sharing)  # type: ignore[arg-type]
         )
@@ -107,10 +109,11 @@ class PhaseRunner:
             self._apply, algorithm, f"The update after {name}", writing, compile, steady=True
         )
 
-    def run(self, experience: Experience, random: np.random.Generator) -> dict[str, float]:
+    def run(self, new: Experience | int, random: np.random.Generator) -> dict[str, float]:
+        """The updates that new experience earns, or that many steps of data alone."""
         phase = self.phase
         records: list[dict[str, float]] = []
-        batches = self.feed.batches(experience, random)
+        batches = self.feed.batches(new, random)
         with mode(self._algorithm, training=True), self._keeping_buffers_finite():
             for batch in batches:
                 if not records or self.apply.ran_eagerly:

@@ -10,12 +10,12 @@ import torch
 from alfcore import nest
 from alfcore.algorithms import Algorithm
 from alfcore.environments.leaves import ObservationReader, leaves_of
-from alfcore.environments.spaces import gym_space_from_tensor_spec, leaf_spaces
 from alfcore.nest import Nest
 from alfcore.networks.network import mode
 from alfcore.options import check_option
 from alfcore.seeding import seeded
 from alfcore.specs import clip_to_spec
+from alfcore.specs.spaces import gym_space_from_tensor_spec, leaf_spaces
 from alfcore.specs.values import clipped_zeros
 from alfcore.steps import StepType, restart
 from alfcore.training.resources import move

@@ -38,7 +38,7 @@ def move(algorithm: Algorithm, device: torch.device | str | None) -> torch.devic
 
 @contextmanager
 def using_threads(
-    algorithm: Algorithm, env: AlfEnvironment, threads: int | None = None
+    algorithm: Algorithm, env: AlfEnvironment | None, threads: int | None = None
 ) -> Iterator[None]:
     """Run the block on `threads`, or on as many as suit the work, and restore torch's setting."""
     before = torch.get_num_threads()

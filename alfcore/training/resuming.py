@@ -39,10 +39,15 @@ def resume(
     saved = load_run(run_dir, checkpoint=checkpoint, allow_import=allow_import)
     settings = dict(saved.config["run"])
     has_eval_env = settings.pop("eval_env") and "eval_env" not in options
+    data = settings.pop("data")
+    if "data" not in options:
+        with saved.explaining("data"):
+            options["data"] = rebuild(data, False)
     settings = rebuild(settings, False) | {"callbacks": ()} | ({"steps": steps} if steps else {})
     with contextlib.ExitStack() as stack:
         agent = saved.agent(agent)
-        env = env or stack.enter_context(saved.env())
+        if env is None and saved.config["environment"]:
+            env = stack.enter_context(saved.env())
         if has_eval_env and (settings | options)["eval_every"]:
             options["eval_env"] = stack.enter_context(saved.eval_env())
         return train(agent, env, **settings | options, run_dir=run_dir, resume=checkpoint)

@@ -19,17 +19,24 @@ class Run:
     """A training run: what callbacks get, and what `train` returns."""
 
     def __init__(
-        self, collector: Collector, learner: Learner, total_steps: int, horizon: int | None = None
+        self,
+        collector: Collector | None,
+        learner: Learner,
+        total_steps: int,
+        horizon: int | None = None,
+        offline_steps: int = 0,
     ) -> None:
         self.algorithm, self.collector, self.learner = learner.algorithm, collector, learner
         self.total_steps, self.horizon = total_steps, horizon or total_steps
+        self._offline_steps = offline_steps
         self.rank = learner.ranks.rank
         """This process's number under torchrun, and else 0."""
         self.history: list[dict[str, float]] = []
         """The records so far, as in the metrics file."""
         self.is_stopped = False
-        num_envs = collector.env.batch_size * learner.ranks.size
+        num_envs = collector.env.batch_size * learner.ranks.size if collector else 1
         self._length = resources.unroll_length(self.algorithm, num_envs)
+        self._offline_length = resources.unroll_length(self.algorithm, 1)
         self._start, self._episode_count = time.perf_counter(), 0
         # What has happened since the last record.
         self._episodes: list[Episode] = []
@@ -38,7 +45,7 @@ class Run:
 
     @property
     def steps(self) -> int:
-        """The valid transitions collected so far, over all ranks."""
+        """The valid transitions collected so far, over all ranks, and the offline steps."""
         return self.learner.steps
 
     @property
@@ -64,12 +71,16 @@ class Run:
         self.is_stopped = True
 
     def iterate(self) -> None:
-        """Collect once, and learn from that."""
+        """Collect once, and learn from that; or learn from the dataset alone."""
         steps, start = self.steps, time.perf_counter() - self.compile_seconds
         set_progress(self.algorithm, min(steps / self.horizon, 1.0))
-        experience = self.collector.collect(self._length, randomly=steps < self.learner.warmup)
-        self._results.append(self.learner.learn(experience))
-        self._episodes += self.collector.episodes
+        if self.collector is None or steps < self._offline_steps:
+            self._results.append(self.learner.learn_offline(self._offline_length))
+        else:
+            is_warming_up = steps < self.learner.warmup
+            experience = self.collector.collect(self._length, randomly=is_warming_up)
+            self._results.append(self.learner.learn(experience))
+            self._episodes += self.collector.episodes
         self._work["steps"] += self.steps - steps
         self._work["seconds"] += time.perf_counter() - self.compile_seconds - start
 
@@ -97,7 +108,7 @@ class Run:
     def state_dict(self) -> dict[str, Any]:
         """Everything that the rest of the run depends on. All ranks must call this together."""
         own = {
-            "collector": self.collector.state_dict(),
+            "collector": self.collector and self.collector.state_dict(),
             "noise": RandomState(device_of(self.algorithm)).state_dict(),
             "episodes": list(map(tuple, self._episodes)),
             "graphs": [function.state_dict() for function in self._functions()],
@@ -124,9 +135,9 @@ class Run:
             noise.load_state_dict(own["noise"])
             noise.restore()
             self._episodes = [Episode(*episode) for episode in own["episodes"]]
-            for function, saved in zip(self._functions(), own["graphs"], strict=True):
+            for function, saved in zip(self._functions(), own["graphs"], strict=False):
                 function.load_state_dict(saved)
 
     def _functions(self) -> list[Compiled]:
         updating = [part for runner in self.learner.runners for part in (runner.find, runner.apply)]
-        return [self.collector.act, *updating]
+        return [*updating, self.collector.act] if self.collector else updating

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from alfcore.data import Hindsight
-from alfcore.options import Count, NonNegative, Positive, Whole, resolve_options
+from alfcore.options import Count, Fraction, NonNegative, Positive, Whole, resolve_options
 from alfcore.specs.distribution_spec import map_params
 from alfcore.steps import Experience, valid_mask
 
@@ -101,10 +101,11 @@ class Rollout:
 
 @dataclass(frozen=True, eq=False)
 class Replay:
-    """Windows drawn from all recent experience. An algorithm's phases share one ring.
+    """Windows drawn from all recent experience, from the run's dataset, or from both.
 
-    A batch has `window + lookahead` rows. The first `window` are trained on, and a loss may leave
-    the others out. `data.Ring` and `data.Sampler` say more about the options.
+    An algorithm's phases share one ring. A batch has `window + lookahead` rows. The first `window`
+    are trained on, and a loss may leave the others out. `data.Ring` and `data.Sampler` say more
+    about the options.
     """
 
     batch_size: Count = 256
@@ -124,6 +125,8 @@ class Replay:
     priority_alpha: NonNegative = 0.6
     priority_beta: NonNegative | Tensor = 1.0
     hindsight: Hindsight | None = None
+    data_share: Fraction | None = None
+    """The windows that come from the dataset. By default half, if the run has one."""
     capacity: Count | None = None
     state_stride: Count | None = 1
     frame_stacks: Mapping[str, Any] | None = None

@@ -65,8 +65,9 @@ def test_whole_episodes_are_padded_with_their_own_end(random):
     sampler = Sampler(ring, 5, whole_episodes=True)
     assert set(windows(sampler, random)) == {(0, 1, 1, 1, 1, 1), (2, 3, 4, 5, 5, 5)}
     assert set(sampler.read(sampler.draw(9, random)).valid.sum(0).tolist()) == {1, 3}
-    with pytest.raises(ValueError, match="longer than the window of 2"):
-        windows(Sampler(ring, 2, whole_episodes=True), random)
+    ring.add(rows(range(10, 18), [1] * 7 + [2]))
+    assert (*range(6, 18), *[17] * 5) in windows(sampler, random)
+    assert sampler.window == 16
 
 
 def test_an_episode_that_is_given_up_is_cut_and_not_joined_to_the_next(random):

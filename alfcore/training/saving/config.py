@@ -20,20 +20,23 @@ from alfcore.training.saving.references import describe
 Config = dict[str, Any]
 
 _PACKAGES = ("alfcore", "torch", "gymnasium", "numpy")
-_NOT_SAVED = {"algorithm", "env", "run_dir", "resume"}
+_NOT_SAVED = {"algorithm", "env", "run_dir", "resume", "dataset"}
 
 
 def make_config(options: SimpleNamespace, ranks: int) -> Config:
     """From the arguments of `train`."""
     algorithm, kind = options.algorithm, type(options.algorithm)
     run = {name: value for name, value in vars(options).items() if name not in _NOT_SAVED}
+    if options.dataset and options.dataset.path:
+        run["data"] = options.dataset.path
     # The arguments of a constructor of its own are unknown.
     is_declared = kind.__init__ is Algorithm.__init__
     return {
         "format": VERSION,
         "algorithm": describe(kind) if is_declared else {"$object": f"{kind.__name__}.__init__"},
         "options": describe(algorithm.options),
-        "environment": _describe_env(options.env),
+        "environment": options.env and _describe_env(options.env),
+        "data": options.dataset and f"{options.dataset} ({options.dataset.fingerprint})",
         "run": describe(run | {"eval_env": None, "callbacks": list(map(_name, run["callbacks"]))})
         | {"eval_env": options.eval_env and _describe_env(options.eval_env)},
         "machine": {"threads": torch.get_num_threads(), "ranks": ranks},

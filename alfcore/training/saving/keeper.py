@@ -34,7 +34,7 @@ class Keeper:
         self._directory, self._stack = RunDirectory(options.run_dir), contextlib.ExitStack()
         self._which: Which = "latest" if options.resume in (None, "auto") else options.resume
         # The returns of self-play say nothing of how well it plays.
-        evaluates = options.eval_every or options.env.players == 2
+        evaluates = options.eval_every or (options.env and options.env.players == 2)
         self._best_by = options.best_by or f"{'eval' if evaluates else 'episode'}/return"
         self._best, self._deadline = -math.inf, math.inf
         self._saved: SavedRun | None = None

@@ -17,7 +17,7 @@ from alfcore.data import Hindsight
 from alfcore.environments import AlfEnvironment
 from alfcore.environments.factory import import_object
 from alfcore.options import P, R
-from alfcore.search import Selection
+from alfcore.search import ActionOptimizer, Selection
 from alfcore.storage.plain import array_from, from_json, is_plain_array, to_json
 from alfcore.updates.schedules import Ramp
 
@@ -32,6 +32,7 @@ _TRUSTED_KINDS = (
     Ramp,
     Hindsight,
     Selection,
+    ActionOptimizer,
 )
 
 

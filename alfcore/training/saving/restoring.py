@@ -15,7 +15,7 @@ from alfcore.training.saving.saved import SavedRun
 from alfcore.updates.schedules import dials_of
 
 # Changing these leaves the weights as they would have been.
-_HARMLESS = ("run.progress", "environment.seed", "environment.timeout", "specs.")
+_HARMLESS = ("run.progress", "run.data", "environment.seed", "environment.timeout", "specs.")
 _SAME_EPISODES = ("environment.workers", "environment.start_method")
 
 
@@ -46,18 +46,20 @@ def restore(
         ["run.steps", "run.callbacks"]
     )
     goes_on = saved.steps < run.total_steps and not run.is_stopped
-    if goes_on:  # before the run's own state, as an environment may set torch's generator
+    has_collected = saved.steps > contents["state"]["learner"]["offline_steps"]
+    if goes_on and has_collected:  # first, as an environment may set torch's generator
         seed = derive_seed(options.seed, run.rank, saved.steps)
         notes += _episodes(run, contents["state"]["ranks"], list(changed), seed)
     run.load_state_dict(contents["state"])
     notes += _callbacks_work(run, contents, options.callbacks, list(changed))
-    if goes_on:
+    if goes_on and has_collected:
         notes += _replay(run, contents.get("replay") if options.save_replay else None, shelf)
-        notes += _ended_schedules(run)
-    return notes
+    return [*notes, *_ended_schedules(run)] if goes_on else notes
 
 
 def _episodes(run: Run, states: list[Any], changed: list[str], seed: int) -> Iterator[str]:
+    if run.collector is None:
+        return
     ranks, obstacle = run.learner.ranks, None
     try:
         if len(states) != ranks.size:
@@ -76,7 +78,7 @@ def _episodes(run: Run, states: list[Any], changed: list[str], seed: int) -> Ite
 
 
 def _replay(run: Run, replay: dict[str, Any] | None, shelf: Shelf) -> Iterator[str]:
-    if run.learner.ring is None or not run.steps:
+    if run.learner.ring is None or run.collector is None:
         return
     try:
         is_loaded = run.learner.load_replay(replay, shelf, run.collector.example())

@@ -49,7 +49,7 @@ class SavedRun:
         With `to_act`, options that only training needs get their defaults if they need code.
         """
         if agent is None:
-            with self._explaining("agent"):
+            with self.explaining("agent"):
                 kind, options = self._algorithm(to_act)
             agent = kind(*self.specs(), **options)
         require_same_specs(
@@ -79,7 +79,11 @@ class SavedRun:
 
     def _env(self, which: str, changes: dict[str, Any]) -> AlfEnvironment:
         document = self.config["environment"] if which == "env" else self.config["run"][which]
-        with self._explaining("env" if changes else which):
+        if document is None and "env" in changes:
+            return make_env(**changes)
+        with self.explaining("env" if changes else which):
+            if document is None:
+                raise NeedsCodeError("it learned from data alone", False)
             recipe = rebuild(document, self._allow_import)
             recipe["env"] = self._vetted(recipe["env"])
             recipe["wrappers"] = tuple(map(self._vetted, recipe["wrappers"]))
@@ -120,7 +124,7 @@ class SavedRun:
         return source if self._allow_import else import_trusted(source, False)
 
     @contextmanager
-    def _explaining(self, argument: str) -> Iterator[None]:
+    def explaining(self, argument: str) -> Iterator[None]:
         try:
             yield
         except NeedsCodeError as error:

@@ -11,9 +11,8 @@ from alfcore import nest
 from alfcore.nest import Nest
 from alfcore.nest.fields import keys_along
 from alfcore.nest.structure import children, join_path
-from alfcore.specs import BoundedTensorSpec, TensorSpec
 from alfcore.specs.masks import choices_per_element
-from alfcore.specs.tensor_spec import numpy_dtype
+from alfcore.specs.tensor_spec import BoundedTensorSpec, TensorSpec, numpy_dtype
 
 # torch has next to no operations on unsigned types wider than a byte.
 _SIGNED = {"uint16": np.int32, "uint32": np.int64, "uint64": np.int64}

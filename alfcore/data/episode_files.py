@@ -1,0 +1,116 @@
+"""A dataset's directory: the columns of its rows, and a manifest that is written last."""
+
+import contextlib
+from collections.abc import Iterator, Mapping
+from os import PathLike
+from pathlib import Path
+from typing import Any, NamedTuple, TypeAlias
+
+import numpy as np
+
+from alfcore.data.columns import Columns, ColumnWriter, read_columns
+from alfcore.data.episodes import Checker, Episode, ending
+from alfcore.data.stores import Array
+from alfcore.nest import Nest
+from alfcore.specs import spec_from_json, spec_to_json
+from alfcore.storage import UnreadableFileError, files
+
+MANIFEST = "dataset.safetensors"
+Place: TypeAlias = str | PathLike[str]
+
+
+class Contents(NamedTuple):
+    """All of a dataset. The episodes lie end to end in the columns."""
+
+    observation_spec: Nest
+    action_spec: Nest
+    columns: Columns
+    table: Array
+    """`[episodes, 4]`: the first row, the steps, and whether it terminated and was truncated."""
+    notes: Mapping[int, Any]
+    """The metadata of episodes, by their first row."""
+    metadata: Mapping[str, Any]
+    folder: Path | None = None
+
+
+class EpisodeWriter:
+    """Takes episodes one at a time, so that they need not fit in memory. `writing` gives one."""
+
+    contents: Contents
+
+    def __init__(self, columns: ColumnWriter, observation_spec: Nest, action_spec: Nest) -> None:
+        self._columns, self._checker = columns, Checker(observation_spec, action_spec)
+        self._rows = 0
+        self.table: list[tuple[int, ...]] = []
+        self.notes: dict[int, Any] = {}
+
+    def add(self, episode: Episode | Mapping[str, Any], annotations: Nest = None) -> None:
+        try:
+            episode = _as_episode(episode)
+            rows, flags = self._checker.rows(episode), ending(episode)
+            if episode.metadata:
+                self.notes[self._rows] = files.loads(files.dumps(dict(episode.metadata)))
+            self._columns.append(rows | {"annotations": annotations or {}})
+        except (ValueError, TypeError) as error:
+            problem = str(error).rstrip(".")
+            raise ValueError(f"Episode {len(self.table)} is malformed: {problem}.") from None
+        self.table.append((self._rows, len(rows["rewards"]) - 1, *flags))
+        self._rows += len(rows["rewards"])
+
+
+@contextlib.contextmanager
+def writing(
+    place: Place | None, specs: tuple[Nest, Nest], metadata: Mapping[str, Any] | None = None
+) -> Iterator[EpisodeWriter]:
+    """After the block, the writer has its `contents`. An error leaves no file behind."""
+    folder = None if place is None else _vacant(Path(place).expanduser().absolute())
+    with ColumnWriter(folder) as columns:
+        yield (writer := EpisodeWriter(columns, *specs))
+        if not writer.table:
+            raise ValueError("A dataset needs at least one episode.")
+        table, rest = np.array(writer.table), (writer.notes, dict(metadata or {}), folder)
+        writer.contents = contents = Contents(specs[0], specs[1], columns.finish(), table, *rest)
+        if folder:
+            manifest: dict[str, Any] = {"columns": contents.columns.description()}
+            manifest["specs"] = spec_to_json(specs)
+            manifest |= {"episodes": table, "notes": writer.notes, "metadata": contents.metadata}
+            files.write(folder / MANIFEST, files.dumps(manifest))
+
+
+def read(place: Place, verify: bool) -> Contents:
+    folder = Path(place).expanduser().absolute()
+    if not (folder / MANIFEST).is_file():
+        unfinished = ", whose writing was cut short" if (folder / "0.bin").exists() else ""
+        raise FileNotFoundError(f"There is no dataset in {str(place)!r}{unfinished}.")
+    manifest = files.load(folder / MANIFEST)
+    try:
+        table = manifest["episodes"]
+        rows = np.cumsum(table[:, 1] + 1)
+        if table.shape[1:] != (4,) or (table[:, 1] < 1).any() or (table[1:, 0] != rows[:-1]).any():
+            raise ValueError("its episodes do not lie end to end")
+        columns = read_columns(folder, manifest["columns"], int(rows[-1]), verify)
+        seen, done = spec_from_json(manifest["specs"])
+        return Contents(seen, done, columns, table, manifest["notes"], manifest["metadata"], folder)
+    except UnreadableFileError:
+        raise
+    except (LookupError, TypeError, ValueError, AttributeError) as error:
+        raise UnreadableFileError(f"{folder / MANIFEST} describes no dataset: {error!r}.") from None
+
+
+def _vacant(folder: Path) -> Path:
+    if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
+        raise FileExistsError(f"{folder} is in use. A dataset needs a new or empty directory.")
+    folder.mkdir(parents=True, exist_ok=True)
+    return folder
+
+
+def _as_episode(given: Any) -> Episode:
+    if isinstance(given, Episode):
+        return given
+    if not isinstance(given, Mapping):
+        raise ValueError(f"it must be an Episode or a dict of its fields, not {given!r:.60}")
+    if not set(Episode._fields[:3]) <= given.keys() <= set(Episode._fields):
+        raise ValueError(
+            f"it has {list(given)}, but needs the first three of {Episode._fields} and no others"
+        )
+    return Episode(**given)

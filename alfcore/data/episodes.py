@@ -1,0 +1,187 @@
+"""Episodes as users hand them over, checked and turned into rows."""
+
+import itertools
+from collections.abc import Iterator, Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+
+from alfcore import nest
+from alfcore.data.stores import Array
+from alfcore.nest import Nest
+from alfcore.nest.structure import children, join_path, with_children
+from alfcore.specs import ActionMasks, BoundedTensorSpec, TensorSpec
+from alfcore.specs.tensor_spec import numpy_dtype
+from alfcore.specs.values import clipped_zeros
+
+
+class Episode(NamedTuple):
+    """T steps as Gymnasium reports them. A nest holds arrays, with time first."""
+
+    observations: Nest
+    """`[T + 1, ...]`: from the reset's to the final one."""
+    actions: Nest
+    """`[T, ...]`."""
+    rewards: Any
+    terminations: Any = None
+    """`[T]`, of which only the last may be true. An episode without either flag was cut short."""
+    truncations: Any = None
+    infos: Mapping[str, Nest] | None = None
+    """`[T + 1, ...]` numbers, under the same keys in all episodes."""
+    metadata: Mapping[str, Any] | None = None
+    """Any plain data, such as the seed."""
+
+
+class Checker:
+    """Turns episodes into T + 1 rows each, or raises a `ValueError` that says what is wrong.
+
+    Row t holds the observation and action of step t, and the reward that led there.
+    """
+
+    def __init__(self, observation_spec: Nest, action_spec: Nest) -> None:
+        self._observation_spec, self._action_spec = observation_spec, action_spec
+        self._masks = ActionMasks(observation_spec, action_spec)
+        self._no_action = nest.tensor_to_array(clipped_zeros(action_spec, 1))
+
+    def rows(self, episode: Episode) -> dict[str, Nest]:
+        rewards = _numbers(episode.rewards, "rewards")
+        if not rewards.ndim or not len(rewards):
+            raise ValueError(f"it needs a reward for each of its steps, but has {rewards.tolist()}")
+        steps = len(rewards)
+        rewards = _leaf(rewards, TensorSpec(rewards.shape[1:]), "rewards", steps, steps)
+        seen = _fitted(episode.observations, self._observation_spec, "observations", steps, 1)
+        done = _fitted(episode.actions, self._action_spec, "actions", steps, 0)
+        self._require_legal(seen, done)
+        actions = nest.map_structure(
+            lambda leaf, last: np.concatenate([leaf, last.astype(leaf.dtype)]),
+            done,
+            self._no_action,
+        )
+        rewards = np.concatenate([np.zeros_like(rewards[:1]), rewards])
+        infos = _infos(episode.infos or {}, "infos", steps)
+        return {"observations": seen, "actions": actions, "rewards": rewards, "infos": infos}
+
+    def _require_legal(self, observations: Nest, actions: Nest) -> None:
+        if not self._masks:
+            return
+        masks = self._masks(nest.map_structure(lambda x: torch.tensor(x[:-1]), observations))
+        leaves = nest.flatten_with_path({"actions": actions}), nest.flatten(self._action_spec)
+        for (path, leaf), spec, mask in zip(*leaves, masks, strict=True):
+            if mask is not None:
+                chosen = (leaf.astype(np.int64) - spec.minimum)[..., None]
+                allowed = np.take_along_axis(mask.numpy(), chosen, -1)
+                _require_all(allowed, leaf[..., None], path, "allowed by that step's action_mask")
+
+
+def ending(episode: Episode) -> tuple[bool, bool]:
+    """Whether it terminated, and whether it was truncated."""
+    steps, last = len(episode.rewards), []
+    for name in ("terminations", "truncations"):
+        given = getattr(episode, name)
+        flags = np.zeros(steps) if given is None else _numbers(given, name)
+        if flags.shape != (steps,):
+            raise ValueError(f"{name} has shape {flags.shape}, but there are {steps} rewards")
+        if flags[:-1].any():
+            raise ValueError(f"{name} is true at step {flags.nonzero()[0][0]}, before its end")
+        last.append(bool(flags[-1]))
+    return last[0], last[1]
+
+
+def split_transitions(
+    observations: Nest,
+    actions: Nest,
+    rewards: Any,
+    next_observations: Nest,
+    terminations: Any,
+    truncations: Any,
+) -> Iterator[Episode]:
+    """The episodes in N successive transitions. The data's end cuts the last one short."""
+    given = dict(locals())
+    fields = {name: _arrays(value, name) for name, value in given.items()}
+    count = len(np.atleast_1d(fields["rewards"]))
+    for path, leaf in nest.flatten_with_path(fields):
+        if leaf.shape[:1] != (count,):
+            raise ValueError(f"{path} has shape {leaf.shape}, but there are {count} rewards.")
+    flagged = np.logical_or(fields["terminations"].ravel(), fields["truncations"].ravel())
+    edges = sorted({0, count, *(np.flatnonzero(flagged) + 1).tolist()})
+    for number, (start, stop) in enumerate(itertools.pairwise(edges)):
+        seen, done, paid, after, *flags = nest.index(list(fields.values()), slice(start, stop))
+        for old, new in zip(nest.flatten(seen), nest.flatten(after), strict=True):
+            jumps = (old[1:] != new[:-1]) & (old[1:] == old[1:])  # a NaN has a better message
+            if jumps.any():
+                raise ValueError(
+                    f"Episode {number} is malformed: the next observation of transition "
+                    f"{start + jumps.nonzero()[0][0]} is not the observation of the one after it. "
+                    "If an episode ends there, mark it in truncations."
+                )
+        seen = nest.map_structure(lambda old, new: np.concatenate([old, new[-1:]]), seen, after)
+        yield Episode(seen, done, paid, *(flag.ravel() for flag in flags))
+
+
+def _arrays(value: Nest, name: str) -> Nest:
+    """A list is an array, and not a nest."""
+    if isinstance(value, Mapping | tuple):
+        parts = {key: _arrays(item, join_path(name, key)) for key, item in children(value).items()}
+        return with_children(value, parts)
+    return _numbers(value, name)
+
+
+def _fitted(value: Nest, spec: Nest, name: str, steps: int, extra: int) -> Nest:
+    """`value` in the structure of `spec`, with `steps + extra` rows."""
+    if isinstance(spec, TensorSpec):
+        return _leaf(_numbers(value, name), spec, name, steps, steps + extra)
+    wanted, given = children(spec), children(value)
+    if isinstance(spec, tuple) and isinstance(value, list | tuple):
+        given = dict(zip(wanted, value, strict=True)) if len(value) == len(spec) else {}
+    if given.keys() != wanted.keys():
+        raise ValueError(
+            f"{name} must hold an array at each of {list(wanted)} and no other, but is "
+            + (f"a dict of {list(value)}" if isinstance(value, Mapping) else f"{value!r:.60}")
+        )
+    parts = {k: _fitted(given[k], wanted[k], join_path(name, k), steps, extra) for k in wanted}
+    return with_children(spec, parts)
+
+
+def _leaf(array: Array, spec: TensorSpec, name: str, steps: int, rows: int) -> Array:
+    if array.shape != (rows, *spec.shape):
+        hint = ". Add the final one" if array.shape == (steps, *spec.shape) else ""
+        raise ValueError(
+            f"{name} has shape {array.shape}, but {steps} rewards call for "
+            f"{(rows, *spec.shape)}{hint}"
+        )
+    with np.errstate(all="ignore"):
+        cast = array.astype(numpy_dtype(spec.dtype), copy=False)
+    if spec.is_continuous:
+        _require_all(np.isfinite(cast), array, name, f"a finite {spec.dtype}")
+        return array if array.dtype.kind == "f" else array.astype(float)
+    fits = cast == array
+    if isinstance(spec, BoundedTensorSpec):
+        fits &= (cast >= spec.minimum) & (cast <= spec.maximum)
+    _require_all(fits, array, name, f"inside {spec}")
+    return array
+
+
+def _infos(value: Nest, name: str, steps: int) -> Nest:
+    if isinstance(value, Mapping):
+        return {key: _infos(item, join_path(name, key), steps) for key, item in value.items()}
+    array = _numbers(value, name)
+    if array.shape[:1] != (steps + 1,):
+        raise ValueError(f"{name} has shape {array.shape}, but needs {steps + 1} rows")
+    return array
+
+
+def _numbers(value: Any, name: str) -> Array:
+    try:
+        array = np.asarray(value.numpy(force=True) if isinstance(value, torch.Tensor) else value)
+    except ValueError:
+        raise ValueError(f"the rows of {name} differ in shape") from None
+    if array.dtype.kind not in "biuf":
+        raise ValueError(f"{name} must be an array of numbers, but is {value!r:.60}")
+    return array.astype(array.dtype.newbyteorder("="), copy=False)
+
+
+def _require_all(good: Array, array: Array, name: str, wanted: str) -> None:
+    if not good.all():
+        place = tuple(np.argwhere(~good)[0])
+        raise ValueError(f"{name} holds {array[place]} at step {place[0]}, which is not {wanted}")

@@ -1,0 +1,120 @@
+"""To and from the datasets of Minari."""
+
+import shutil
+import warnings
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+import gymnasium
+import numpy as np
+
+from alfcore import nest
+from alfcore.data import episode_files
+from alfcore.data.episode_files import Contents, Place
+from alfcore.data.episodes import Episode
+from alfcore.extras import require
+from alfcore.nest import Nest
+from alfcore.nest.structure import join_path
+from alfcore.specs.spaces import gym_space_from_tensor_spec, tensor_spec_from_gym_space
+
+PREFIX = "minari:"
+"""Stands before an id where a path is expected."""
+
+# Minari works these out for each dataset that it writes.
+_DERIVED = {"dataset_id", "dataset_size", "data_format", "jpeg_encoding", "minari_version"}
+_DERIVED |= {"total_episodes", "total_steps"}
+
+
+def read(source: Any, path: Place | None, drop: Sequence[str]) -> Contents:
+    minari = require("minari", "minari")
+    source = minari.load_dataset(source) if isinstance(source, str) else source
+    if not isinstance(source, minari.MinariDataset):
+        raise TypeError(f"Expected a Minari dataset or its id, but got {source!r:.60}.")
+    if odd := [name for name in drop if name.partition(".")[0] not in ("observations", "infos")]:
+        raise ValueError(f"drop takes paths under 'observations' or 'infos', not {odd[0]!r}.")
+    hidden = [name.partition(".")[2] for name in drop if name.startswith("observations.")]
+    try:
+        seen = tensor_spec_from_gym_space(
+            source.observation_space, drop=hidden, round_inwards=False
+        )
+    except TypeError as error:
+        raise TypeError(str(error).replace("drop=['", "drop=['observations.")) from None
+    raw = source.storage.read_raw_metadata(source.storage.data_path)
+    stale = _DERIVED | ({"observation_space", "env_spec", "eval_env_spec"} if hidden else set())
+    metadata = {"minari": {key: value for key, value in raw.items() if key not in stale}}
+    notes = source.storage.get_episode_metadata(source.episode_indices)
+    specs = seen, tensor_spec_from_gym_space(source.action_space)
+    with episode_files.writing(path, specs, metadata) as writer:
+        for episode, note in zip(source.iterate_episodes(), notes, strict=True):
+            fields = {name: getattr(episode, name) for name in Episode._fields[:-1]}
+            kept = {key: note[key] for key in ("seed", "options") if note.get(key) is not None}
+            try:
+                writer.add(_without(fields, "", drop) | {"metadata": kept})
+            except ValueError as error:
+                if "infos" in str(error):
+                    error.add_note('To leave the infos out, pass drop=["infos"].')
+                raise
+    return writer.contents
+
+
+def write(episodes: Iterable[Episode], contents: Contents, dataset_id: str) -> Any:
+    minari, arrays = require("minari", "minari"), contents.columns.arrays
+    from minari.data_collector import EpisodeBuffer
+    from minari.serialization import deserialize_space
+    from minari.storage import get_dataset_path
+
+    if names := list(arrays["annotations"]):
+        warnings.warn(f"Minari has no place for the annotations {names}.", stacklevel=3)
+    metadata, spaces = dict(contents.metadata.get("minari", {})), {}
+    for name, spec in [
+        ("observation", contents.observation_spec),
+        ("action", contents.action_spec),
+    ]:
+        text = metadata.pop(f"{name}_space", None)
+        spaces[f"{name}_space"] = (
+            deserialize_space(text) if text else _space(spec, arrays[f"{name}s"])
+        )
+    buffers = (
+        EpisodeBuffer(
+            seed=(episode.metadata or {}).get("seed"),
+            options=(episode.metadata or {}).get("options"),
+            **{name: getattr(episode, name) for name in Episode._fields[:-1]},
+        )
+        for episode in episodes
+    )
+    if (folder := get_dataset_path(dataset_id)).exists():
+        raise FileExistsError(f"Minari has a dataset {dataset_id!r} already, in {folder}.")
+    try:
+        with warnings.catch_warnings(action="ignore", category=UserWarning):  # no author is given
+            made = minari.create_dataset_from_buffers(
+                dataset_id, buffers, jpeg_encoding=False, **spaces
+            )
+        people = {key: set(metadata[key]) for key in {"author", "author_email"} & metadata.keys()}
+        made.storage.update_metadata(metadata | people)
+    except BaseException:
+        shutil.rmtree(folder, ignore_errors=True)  # or the id would stay taken
+        raise
+    return minari.load_dataset(dataset_id)
+
+
+def _without(value: Nest, path: str, drop: Sequence[str]) -> Nest:
+    """As in a spec, a dropped key is gone, and a dropped item of a tuple is `()`."""
+    if isinstance(value, Mapping):
+        paths = {key: join_path(path, key) for key in value}
+        return {key: _without(value[key], at, drop) for key, at in paths.items() if at not in drop}
+    if isinstance(value, tuple):
+        return tuple(
+            () if (at := join_path(path, i)) in drop else _without(item, at, drop)
+            for i, item in enumerate(value)
+        )
+    return value
+
+
+def _space(specs: Nest, arrays: Nest) -> gymnasium.Space[Any]:
+    """That of the specs, with floats as wide as those that are stored."""
+
+    def widened(spec: Any, array: Any) -> Any:
+        is_double = spec.is_continuous and array.dtype == np.float64
+        return spec.replace(dtype=np.float64) if is_double else spec
+
+    return gym_space_from_tensor_spec(nest.map_structure(widened, specs, arrays))

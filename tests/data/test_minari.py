@@ -1,0 +1,94 @@
+import gymnasium
+import minari
+import numpy as np
+import pytest
+from gymnasium import spaces
+from minari.data_collector import EpisodeBuffer
+
+import alfcore
+from alfcore import nest
+from alfcore.data import Dataset
+from tests.toys import small_ppo
+
+pytestmark = pytest.mark.filterwarnings("ignore:.* is (set to )?None")
+
+OBSERVATION = spaces.Dict(
+    camera=spaces.Box(0, 255, (32, 32, 3), np.uint8),
+    arm=spaces.Tuple([spaces.Box(-0.1, 0.1, (2,), np.float64), spaces.Discrete(3, start=-1)]),
+)
+ACTION = spaces.Dict(grip=spaces.MultiBinary(2), move=spaces.Box(-0.1, 0.1, (1,), np.float64))
+FIELDS = "observations", "actions", "rewards", "terminations", "truncations", "infos"
+
+
+@pytest.fixture(autouse=True)
+def _local(monkeypatch, tmp_path):
+    monkeypatch.setenv("MINARI_DATASETS_PATH", str(tmp_path / "minari"))
+
+
+def written(observation_space=OBSERVATION, infos=lambda n: {"depth": {"z": np.arange(n) / 3}}):
+    def draws(space, count):
+        space.seed(count)
+        each = [space.sample() for _ in range(count)]
+        return nest.map_structure(lambda *x: list(x) if type(x[0]) is str else np.stack(x), *each)
+
+    buffers = [
+        EpisodeBuffer(
+            seed=steps,
+            options={"level": steps},
+            observations=draws(observation_space, steps + 1),
+            actions=draws(ACTION, steps),
+            rewards=np.arange(steps) / 7,
+            terminations=[False] * (steps - 1) + [terminated],
+            truncations=[False] * (steps - 1) + [truncated],
+            infos=infos(steps + 1),
+        )
+        for steps, terminated, truncated in [(3, True, False), (1, False, True), (4, True, True)]
+    ]
+    return minari.create_dataset_from_buffers(
+        "lab/first-v0",
+        buffers,
+        observation_space=observation_space,
+        action_space=ACTION,
+        author="A lab",
+        jpeg_encoding=False,
+    )
+
+
+def test_a_nested_dataset_round_trips_exactly_through_our_files(tmp_path):
+    original = written()
+    Dataset.from_minari("lab/first-v0", tmp_path / "ours")
+    copy = Dataset.load(tmp_path / "ours").to_minari("lab/second-v0")
+    assert (copy.observation_space, copy.action_space) == (OBSERVATION, ACTION)
+    for one, other in zip(original, copy, strict=True):
+        for name in FIELDS:
+            pair = getattr(one, name), getattr(other, name)
+            nest.map_structure(lambda a, b: np.testing.assert_array_equal(a, b, strict=True), *pair)
+    notes = [list(d.storage.get_episode_metadata(range(3))) for d in (original, copy)]
+    assert notes[0] == notes[1]
+    assert copy.storage.metadata["author"] == {"A lab"}
+    [batch] = Dataset.load("minari:lab/second-v0").batches(3, None, shuffle=False)
+    assert batch.time_step.discount[-1].tolist() == [0, 1, 0]
+    with pytest.raises(FileExistsError, match="already"):
+        Dataset.from_minari(original).to_minari("lab/second-v0")
+    assert len(minari.load_dataset("lab/second-v0")) == 3
+
+
+def test_what_has_no_tensor_form_is_refused_until_it_is_dropped_by_name():
+    source = written(
+        spaces.Dict(x=spaces.Discrete(2), mission=spaces.Text(5)), lambda n: {"word": ["a"] * n}
+    )
+    with pytest.raises(TypeError, match=r"drop=\['observations.mission'\]"):
+        Dataset.from_minari(source)
+    with pytest.raises(ValueError, match=r'(?s)Episode 0 .*infos.word.*drop=\["infos"\]'):
+        Dataset.from_minari(source, drop=["observations.mission"])
+    data = Dataset.from_minari(source, drop=["observations.mission", "infos"])
+    assert data.to_minari("lab/second-v0").observation_space == spaces.Dict(x=spaces.Discrete(2))
+
+
+def test_recorded_episodes_replay_in_gymnasium():
+    env = alfcore.make_env("CartPole-v1")
+    alfcore.record(small_ppo(env), env, 1, "minari:lab/pole-v0", seed=5)
+    [episode], plain = minari.load_dataset("lab/pole-v0"), gymnasium.make("CartPole-v1")
+    seen = [plain.reset(seed=5)[0], *(plain.step(action)[0] for action in episode.actions)]
+    np.testing.assert_array_equal(episode.observations, seen)
+    assert episode.terminations[-1]
