@@ -36,6 +36,8 @@ class Discriminator(RewardPart):
     """Paths of the observation in which the controller may differ from the data."""
     entropy_weight: NonNegative = 0.0
     """The weight of a bonus for an unsure verdict."""
+    input_noise: NonNegative = 0.0
+    """The deviation of noise on its standardised inputs in training, against rote learning."""
 
     def build(self) -> None:
         super().build()
@@ -57,10 +59,11 @@ class Discriminator(RewardPart):
     def encode(self, experience: Experience) -> tuple[Tensor, Tensor]:
         """The features of each observation; and of each transition, which are one row fewer."""
         features, _ = self.observations(self.percept(experience.time_step).observation)
+        features = self._noisy(features)
         if not self.actions:
             return features, features[:-1]
         action, _ = self.actions(clip_to_spec(experience.action, self.action_spec))
-        return features, torch.cat([features, action], -1)[:-1]
+        return features, torch.cat([features, self._noisy(action)], -1)[:-1]
 
     def verdict_loss(self, logit: Tensor, is_recorded: Tensor) -> Tensor:
         loss = binary_cross_entropy_with_logits(logit, is_recorded.float(), reduction="none")
@@ -72,6 +75,11 @@ class Discriminator(RewardPart):
             (), state, LossInfo(*nest.map_structure(_padded, ({"verdict": loss}, metrics)))
         )
 
+    def _noisy(self, features: Tensor) -> Tensor:
+        if not (self.training and self.input_noise):
+            return features
+        return features + self.input_noise * torch.randn_like(features)
+
 
 class GAIL(Discriminator):
     """Generative adversarial imitation: it pays for steps that look recorded.
@@ -80,6 +88,7 @@ class GAIL(Discriminator):
     pays for ever (Kostrikov et al. 2019). So merely staying alive gains nothing.
     """
 
+    input_noise: NonNegative = 0.2
     task_weight: NonNegative = 0.0
     """Above 0, pay this times the environment's reward, plus log sigmoid of the logit."""
 
