@@ -31,6 +31,7 @@ class AlphaZero(Searching, Replaying):
     """The largest return, in size, that the network can give."""
     learning_rate: Scheduled = Scheduled(LinearSchedule(3e-3))
     least_range: Positive = 2.0
+    eval_least_range: Positive | None = 0.3
     temperature: Scheduled = Scheduled(1.0)
     n_step: Count = 3
     updates_per_step: Positive | None = 1 / 32

@@ -113,7 +113,7 @@ class MuZero(Searching, Replaying):
             latent, _ = self.represent(steps, nest.index(experience.state, (0, part[1])))
             latent, steps = nest.map_structure(lambda leaf: leaf.flatten(0, 1), (latent, steps))
             root = self._root(latent, steps.observation)
-            result = self.search(root, steps, self.simulations, explore=True)
+            result = self.search(root, steps, explore=True)
         found = nest.map_structure(torch.clone, experience.rollout_info)
         fresh = Findings(result.policy, result.value, root.actions)
         for old, new in zip(nest.flatten(found), nest.flatten(fresh), strict=True):

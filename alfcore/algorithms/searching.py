@@ -54,16 +54,16 @@ class Searching(Algorithm):
     """The rule of the search. From Python, also a search.PUCT or search.Gumbel with settings."""
     least_range: Positive = 0.1
     """With "gumbel", Q-values that lie closer together than this are not stretched apart."""
+    eval_least_range: Positive | None = None
+    """The same in evaluation, if it differs."""
     temperature: Scheduled = Scheduled(0.0)
     """Above 0, explore by drawing from the search's policy to the power of 1 / temperature."""
     candidates: Count | None = None
     """Sample this many actions at each node. By default 16, unless there are at most 512 in all."""
 
     def build_search(self) -> None:
-        rules = {"puct": search.PUCT(), "gumbel": search.Gumbel(least_range=self.least_range)}
-        self._selection = (
-            rules[self.selection] if isinstance(self.selection, str) else self.selection
-        )
+        self._selection = self._rule(self.least_range)
+        self._eval_selection = self._rule(self.eval_least_range or self.least_range)
         lists = self.candidates is None and count_actions(self.action_spec) <= _MOST_LISTED
         self.all_actions = AllActions(self.observation_spec, self.action_spec) if lists else None
         self.draws = self.candidates or _USUAL_CANDIDATES
@@ -95,21 +95,21 @@ class Searching(Algorithm):
     @eager
     def rollout_step(self, time_step: TimeStep, state: Nest) -> AlgStep:
         root, state = self.root(time_step, state)
-        result = self.search(root, time_step, self.simulations, explore=True)
+        result = self.search(root, time_step, explore=True)
         return AlgStep(self._action(result.action), state, Findings(*result[1:3], root.actions))
 
     @eager
     def predict_step(self, time_step: TimeStep, state: Nest) -> AlgStep:
         root, state = self.root(time_step, state)
-        result = self.search(root, time_step, self.eval_simulations or self.simulations)
+        result = self.search(root, time_step, evaluating=True)
         return AlgStep(self._action(result.action), state)
 
     def value(self, time_step: TimeStep, state: Nest) -> Tensor:
         """The return that a search expects, `[B]`."""
-        return self.search(self.root(time_step, state)[0], time_step, self.simulations).value
+        return self.search(self.root(time_step, state)[0], time_step).value
 
     def search(
-        self, root: Node, time_step: TimeStep, simulations: int, *, explore: bool = False
+        self, root: Node, time_step: TimeStep, *, explore: bool = False, evaluating: bool = False
     ) -> SearchResult:
         """Search from the root of a step. Where no move follows, the value is 0."""
         ended = time_step.discount == 0
@@ -119,8 +119,8 @@ class Searching(Algorithm):
         return search.mcts(
             root._replace(terminated=ended),
             lambda state, edge: self.successor(state, self._action(edge)),
-            simulations,
-            self._selection,
+            (evaluating and self.eval_simulations) or self.simulations,
+            self._eval_selection if evaluating else self._selection,
             gamma=self.gamma,
             explore=explore,
             temperature=float(self.temperature) if explore else 0.0,
@@ -141,6 +141,10 @@ class Searching(Algorithm):
             drawn = nest.map_structure(lambda a: a.movedim(found.value.ndim, 0), found.actions)
             log_probs = compute_log_probability(policy, drawn).movedim(0, -1)
         return -torch.where(found.policy > 0, found.policy * log_probs, 0.0).sum(-1)
+
+    def _rule(self, least_range: float) -> Selection:
+        rules = {"puct": search.PUCT(), "gumbel": search.Gumbel(least_range=least_range)}
+        return rules[self.selection] if isinstance(self.selection, str) else self.selection
 
     def _action(self, edge: Nest) -> Nest:
         return self.all_actions(edge) if self.all_actions else clip_to_spec(edge, self.action_spec)
