@@ -20,6 +20,7 @@ from alfcore.algorithms import (
 )
 from alfcore.cli.train import built_in_algorithms
 from alfcore.options import options_of
+from alfcore.search import CEM
 from alfcore.specs import BoundedTensorSpec, TensorSpec
 from alfcore.testing.learning import build
 from alfcore.testing.subject import StillWorld
@@ -61,6 +62,8 @@ MEMORIES = [None, "lstm", "transformer", "external"]
 def small(kind):
     options = {"hidden_sizes": [16], "memory_size": 8, "latent_size": 8, "memory_rows": 4}
     options |= {"simulations": 3, "eval_simulations": 2, "playout_steps": 1}
+    options |= {"model_options": {"hidden_sizes": [8], "members": 2, "max_updates": 5}}
+    options |= {"plan_length": 2, "planner": CEM(4, elites=2, refits=1)}
     return partial(kind, **{name: v for name, v in options.items() if name in options_of(kind)})
 
 

@@ -16,13 +16,17 @@ from alfcore.algorithms.ddpg import DDPG, TD3
 from alfcore.algorithms.diayn import DIAYN
 from alfcore.algorithms.dqn import DQN, QTOpt
 from alfcore.algorithms.iql import IQL
+from alfcore.algorithms.mbmpo import MBMPO
+from alfcore.algorithms.mbpo import MBPO
 from alfcore.algorithms.mcts import MCTS
 from alfcore.algorithms.merlin import Merlin
 from alfcore.algorithms.monte_carlo import CorrectedMonteCarloQ, MonteCarloQ, SupervisedQ
+from alfcore.algorithms.mpc import MPC
 from alfcore.algorithms.muzero import MuZero
 from alfcore.algorithms.off_policy import OffPolicy
 from alfcore.algorithms.parts import Part, RewardPart
 from alfcore.algorithms.ppo import PPO
+from alfcore.algorithms.reps import QREPS, REPS
 from alfcore.algorithms.sac import SAC
 from alfcore.algorithms.trpo import TRPO
 from alfcore.algorithms.vae import VAE, MemoryBasedPredictor
@@ -36,8 +40,13 @@ __all__ = [
     "DQN",
     "GAIL",
     "IQL",
+    "MBMPO",
+    "MBPO",
     "MCTS",
+    "MPC",
     "PPO",
+    "QREPS",
+    "REPS",
     "SAC",
     "TD3",
     "TRPO",

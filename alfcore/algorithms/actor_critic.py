@@ -140,12 +140,17 @@ class ActorCritic(Neural):
         policy, value, *_ = experience.rollout_info
         if not self._values_while_acting and self.critic:
             value = self.value_head(self.critic(self.percept(steps))[0])
-        reward = self.reward_normalizer(steps.reward) if self.reward_normalizer else steps.reward
-        advantage = ops.generalized_advantage(
-            reward, value, steps.step_type, steps.discount, self.gamma, self.gae_lambda
-        )
+        advantage = self.advantage(steps, value)
         log_prob = compute_log_probability(policy, experience.action)
         return experience._replace(extras=Targets(advantage, value + advantage, log_prob))
+
+    def scaled_reward(self, steps: TimeStep) -> Tensor:
+        """A scalar reward, in the units of the critic."""
+        return self.reward_normalizer(steps.reward) if self.reward_normalizer else steps.reward  # type: ignore[no-any-return]
+
+    def advantage(self, steps: TimeStep, value: Tensor) -> Tensor:
+        terms = self.scaled_reward(steps), value, steps.step_type, steps.discount
+        return ops.generalized_advantage(*terms, self.gamma, self.gae_lambda)
 
     def train_step(self, experience: Experience, state: State) -> AlgStep:
         estimates, state = self.estimate(experience.time_step, state)

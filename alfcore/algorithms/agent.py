@@ -22,7 +22,7 @@ from alfcore.specs import clip_to_spec
 from alfcore.specs.masks import ACTION_MASK
 from alfcore.steps import AlgStep, Experience, TimeStep, eager
 from alfcore.steps.experience import is_eager
-from alfcore.updates import Phase, Replay, Rollout
+from alfcore.updates import Fit, Phase, Replay, Rollout
 
 _KINDS = {"reward": RewardPart, "representation": Part, "controller": Algorithm}
 _WINDOW, _BURN_IN = 16, 4
@@ -119,8 +119,18 @@ class Agent(Algorithm):
                 dataclasses.replace(p, source=dataclasses.replace(p.source, **controller.windows()))
                 for p in own["controller"]
             ]
-        leading = own["controller"][0].source if own["controller"] else Rollout()
+        first = [*own["controller"], *controller.fits()]
+        leading = first[0].source if first else Rollout()
         return [self._nested(name, phase, leading) for name in own for phase in own[name]]
+
+    def fits(self) -> list[Fit]:
+        def nested(name: str, fit: Fit) -> Fit:
+            def procedure(windows: Experience) -> Mapping[str, float]:
+                return fit.procedure(self.experience_of(name, windows))
+
+            return dataclasses.replace(fit, procedure=procedure, name=f"{name}/{fit.name}")
+
+        return [nested(name, fit) for name, part in self.parts.items() for fit in part.fits()]
 
     def experience_of(self, name: str, experience: Experience) -> Experience:
         """The agent's experience as one of its parts sees it. Call it without gradient."""

@@ -15,7 +15,7 @@ from alfcore.options import Positive, Whole, resolve_options
 from alfcore.specs import zeros_from_spec
 from alfcore.specs.values import require_tensor_specs
 from alfcore.steps import AlgStep, Experience, TimeStep
-from alfcore.updates import Optimize, Phase, Rollout, Scheduled, Update
+from alfcore.updates import Fit, Optimize, Phase, Rollout, Scheduled, Update
 from alfcore.updates.rules import OptimizerLike
 
 
@@ -117,6 +117,10 @@ class Algorithm(Declared):
     def phases(self) -> list[Phase]:
         """How the algorithm trains. By default, with one update on each whole rollout."""
         return [self.phase()]
+
+    def fits(self) -> list[Fit]:
+        """What it learns from all stored steps at once, such as a model."""
+        return []
 
     def phase(self, **changes: Any) -> Phase:
         """The phase in which all losses of `train_step` train all parameters, with `changes`."""

@@ -12,7 +12,7 @@ from alfcore.networks.heads import Heads
 from alfcore.options import Count
 from alfcore.specs import clip_to_spec
 from alfcore.steps import AlgStep, Experience, LossInfo, TimeStep
-from alfcore.updates import Phase, Replay
+from alfcore.updates import Phase
 
 
 class BC(Replaying):
@@ -58,6 +58,5 @@ class BC(Replaying):
         )
 
     def phases(self) -> list[Phase]:
-        rate, windows = self.updates_per_step or 1.0, self.windows() if self.memory else {}
-        source = Replay(self.batch_size, rate, 0, self.unroll_length, data_share=1.0, **windows)
+        source = self.replay(data_share=1.0, warmup=0, updates_per_step=self.updates_per_step or 1)
         return [self.phase(source=source)]

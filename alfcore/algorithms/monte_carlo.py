@@ -10,11 +10,12 @@ from torch.nn.functional import binary_cross_entropy_with_logits
 from alfcore import nest, ops
 from alfcore.algorithms.greedy import Greedy
 from alfcore.nest import Nest
+from alfcore.networks import Target
 from alfcore.networks.network import mode
 from alfcore.options import Count, Fraction
 from alfcore.specs import TensorSpec
 from alfcore.steps import AlgStep, Experience, LossInfo, TimeStep
-from alfcore.updates import Replay, Scheduled
+from alfcore.updates import LinearSchedule, Replay, Scheduled
 
 
 class Episodic(Greedy):
@@ -46,32 +47,48 @@ class MonteCarloQ(Episodic):
     value = Greedy.best_value
 
     def loss(self, episodes: Experience, features: Tensor) -> LossInfo:
-        steps = episodes.time_step
         [value] = self.critic.values.of(features, episodes.action)
-        with mode(self.critic, training=False):
-            _, best = self.best(self.critic, features, steps.observation)
-        error = value - self.target(steps, value.detach(), best)
+        with torch.no_grad(), mode(self.critic, training=False):
+            wanted = self.returns(episodes, features)
+        error = value - wanted
         return LossInfo({"value": error.square() / 2}, {"value": value}, error.abs())
 
-    def target(self, steps: TimeStep, value: Tensor, best: Tensor) -> Tensor:
-        """From the Q of each action taken, and the largest found. That ends a truncated episode."""
-        return ops.discounted_return(
-            steps.reward, best, steps.step_type, steps.discount, self.gamma
-        )
+    def returns(self, episodes: Experience, features: Tensor) -> Tensor:
+        _, best = self.best(self.critic, features, episodes.time_step.observation)
+        return self.discounted(episodes.time_step, best)
+
+    def discounted(self, steps: TimeStep, best: Tensor) -> Tensor:
+        """A truncated episode ends on the best value of its final observation."""
+        terms = steps.reward, best, steps.step_type, steps.discount
+        return ops.discounted_return(*terms, self.gamma)
 
 
 class CorrectedMonteCarloQ(MonteCarloQ):
     """Monte Carlo returns, with what the later actions gave away added back."""
 
-    correction: Scheduled = Scheduled(1.0, Fraction)
+    omitted_options: ClassVar = Episodic.omitted_options - {"target_rate", "target_period"}
+
+    correction: Scheduled = Scheduled(LinearSchedule(0.0, 1.0), Fraction)
     """The weight of those advantages; 0 is MonteCarloQ."""
 
-    def target(self, steps: TimeStep, value: Tensor, best: Tensor) -> Tensor:
+    def build(self) -> None:
+        super().build()
+        # Errors of the advantages add up along an episode, and would feed on themselves.
+        self.target = Target(self.critic, self.target_rate, self.target_period)
+
+    def returns(self, episodes: Experience, features: Tensor) -> Tensor:
         """y[t] = r[t] + sum over k > t of gamma^(k - t) (r[k] - A[k])."""
+        steps, target = episodes.time_step, self.target.network
+        features, _ = target.encoder(self.percept(steps), (), steps.is_first())
+        [value] = target.values.of(features, episodes.action)
+        _, best = self.best(target, features, steps.observation)
         # The optimiser may miss the action that was taken, but no advantage is above 0.
         advantage = self.correction * (value - best).clamp_max(0)
         corrected = steps._replace(reward=steps.reward - advantage.roll(1, 0))
-        return super().target(corrected, value, best) + advantage
+        return self.discounted(corrected, best).add(advantage)
+
+    def after_update(self) -> None:
+        self.target.follow()
 
 
 class SupervisedQ(Episodic):

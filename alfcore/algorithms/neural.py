@@ -80,6 +80,11 @@ class Neural(Algorithm):
         held = set(part.parameters())
         return [parameter for parameter in self.parameters() if parameter not in held]
 
+    def require_bounded_actions(self) -> None:
+        self.require_actions(
+            "finite bounds", lambda leaf: getattr(leaf, "is_finite", False), "PPO, or a wrapper"
+        )
+
     def require_actions(self, kind: str, fits: Callable[[Any], bool], alternative: str) -> None:
         """Refuse the action spec unless `fits(leaf)` holds for all its leaves."""
         for path, leaf in nest.flatten_with_path({"action": self.action_spec}):

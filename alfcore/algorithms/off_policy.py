@@ -88,11 +88,6 @@ class OffPolicy(Replaying):
     def build(self) -> None:
         super().build()
 
-    def require_bounded_actions(self) -> None:
-        self.require_actions(
-            "finite bounds", lambda leaf: getattr(leaf, "is_finite", False), "PPO, or a wrapper"
-        )
-
     def build_encoder(self, ignore: Sequence[str] = ()) -> EncodingNetwork:
         """The leaves' encoders; and with memory, one layer and the core, beside those."""
         layers: dict[str, Any] = {"hidden_sizes": self.hidden_sizes[:1] if self.memory else ()}

@@ -52,8 +52,8 @@ class Replaying(Neural):
 
     def replay(self, **changes: Any) -> Replay:
         """The source that the options describe, with `changes`."""
-        names = ("batch_size", "priorities", "priority_alpha", "priority_beta")
-        options = {name: getattr(self, name) for name in (*names, "frame_stacks", "data_share")}
+        names = ["batch_size", "priorities", "priority_alpha", "priority_beta", "frame_stacks"]
+        options = {n: getattr(self, n) for n in (*names, "data_share") if n in self.options}
         options |= {"capacity": self.replay_size, "length": self.unroll_length}
         options["updates_per_step"] = self.updates_per_step or (0.25 if self.memory else 1.0)
         options |= {"warmup": self.warmup_steps, "lookahead": self.n_step}

@@ -75,14 +75,7 @@ class Searching(Algorithm):
                 f"{type(self).__name__} plans with the rules of its environment. Pass them as "
                 "model=, such as 'alfcore/TicTacToe' or a FunctionalEnvironment, or use MuZero."
             )
-        made: Any = built_in(model) if isinstance(model, str) else model
-        made = made if isinstance(made, FunctionalEnvironment) else build_any(made)
-        if not isinstance(made, FunctionalEnvironment):
-            raise ValueError(
-                f"model must be a FunctionalEnvironment, but got {made!r}. Use MuZero."
-            )
-        require_same_specs(self, made.observation_spec, made.action_spec, "The model's")
-        return made
+        return as_rules(self, model)
 
     @abc.abstractmethod
     def root(self, time_step: TimeStep, state: Nest) -> tuple[Node, Nest]:
@@ -148,6 +141,15 @@ class Searching(Algorithm):
 
     def _action(self, edge: Nest) -> Nest:
         return self.all_actions(edge) if self.all_actions else clip_to_spec(edge, self.action_spec)
+
+
+def as_rules(algorithm: Algorithm, model: Rules) -> FunctionalEnvironment:
+    made: Any = built_in(model) if isinstance(model, str) else model
+    made = made if isinstance(made, FunctionalEnvironment) else build_any(made)
+    if not isinstance(made, FunctionalEnvironment):
+        raise ValueError(f"model must be a FunctionalEnvironment, but got {made!r}. Use MuZero.")
+    require_same_specs(algorithm, made.observation_spec, made.action_spec, "The model's")
+    return made
 
 
 def signed_discount(time_step: TimeStep) -> Tensor:

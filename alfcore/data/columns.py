@@ -106,7 +106,7 @@ def _like(spec: TensorSpec, array: Array, name: str) -> Array:
     dtype = numpy_dtype(spec.dtype)
     with np.errstate(all="ignore"):
         cast = array.astype(dtype, copy=False)
-    is_kept = spec.is_continuous or cast is array or np.array_equal(cast, array)
+    is_kept = cast is array or np.array_equal(cast, array, equal_nan=True)
     if array.shape[1:] != spec.shape or not is_kept:
         raise ValueError(
             f"{name} has {array.dtype} rows of shape {array.shape[1:]}, but the first episode's "

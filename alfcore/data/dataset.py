@@ -1,6 +1,5 @@
 """Recorded episodes, and the ways to go through them."""
 
-import hashlib
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, TypeAlias
 
@@ -21,6 +20,7 @@ from alfcore.specs.spaces import tensor_spec_from_gym_space
 from alfcore.specs.values import require_tensor_specs
 from alfcore.steps import Experience, StepType, TimeStep
 from alfcore.steps.experience import RECORDED
+from alfcore.steps.time_step import PLAYER
 
 Seed: TypeAlias = int | np.random.Generator | None
 
@@ -37,6 +37,8 @@ class Dataset:
         self._stores = nest.map_structure(Store.over, self._arrays)
         self.observation_spec, self.action_spec = contents.observation_spec, contents.action_spec
         self.metadata, self.path = contents.metadata, contents.folder
+        self.fingerprint = contents.fingerprint
+        """A digest of the rows, which a saved copy shares."""
         self.lengths = contents.table[:, 1]
         """The steps of each episode."""
         self.steps = int(self.lengths.sum())
@@ -118,6 +120,8 @@ class Dataset:
         return map(self.__getitem__, range(len(self)))
 
     def __getitem__(self, index: int) -> Episode:
+        if not isinstance(index, int | np.integer):
+            raise TypeError(f"An episode has a number, not {index!r}. For several, use select.")
         start, steps, terminated, truncated = self._contents.table[index].tolist()
         rows, is_final = self._rows_of(index), np.arange(steps) == steps - 1
         return Episode(
@@ -130,6 +134,11 @@ class Dataset:
             metadata=self._contents.notes.get(start),
         )
 
+    @property
+    def is_game(self) -> bool:
+        """Whether the infos say which of two players is to move."""
+        return PLAYER in self._arrays["infos"]
+
     def __repr__(self) -> str:
         return f"Dataset of {len(self):,} episodes and {self.steps:,} steps"
 
@@ -139,18 +148,15 @@ class Dataset:
         rewards, spans = self._arrays["rewards"], self._contents.table[:, :2]
         return np.array([rewards[start : start + n + 1].sum(dtype=float) for start, n in spans])
 
-    @property
-    def fingerprint(self) -> str:
-        """A digest of the rows, which copies share."""
-        data = "".join(self._contents.columns.digests).encode() + self._contents.table.tobytes()
-        return hashlib.sha256(data).hexdigest()[:16]
-
     def select(self, episodes: Any) -> "Dataset":
         """Some episodes, by a slice, numbers or a mask. Nothing is copied."""
-        table = self._contents.table[episodes].reshape(-1, 4)
-        if not len(table):
+        chosen = np.atleast_1d(np.arange(len(self))[episodes])
+        if not len(chosen):
             raise ValueError(f"The selection holds none of the {len(self)} episodes.")
-        return Dataset(self._contents._replace(table=table, folder=None))
+        is_all = np.array_equal(chosen, np.arange(len(self)))
+        mark = self.fingerprint if is_all else episode_files.digest(self.fingerprint, chosen)
+        table = self._contents.table[chosen]
+        return Dataset(self._contents._replace(table=table, fingerprint=mark, folder=None))
 
     def shard(self, rank: int, size: int) -> "Dataset":
         """One of `size` parts, which together hold each episode once."""
@@ -227,16 +233,19 @@ class Dataset:
                             f"The annotation {path} has shape {np.shape(leaf)}, but must start "
                             f"with that of its episodes, {tuple(batch.valid.shape)}."
                         )
+                    if not np.isfinite(leaf).all():
+                        raise ValueError(f"The annotation {path} is not finite everywhere.")
                 for column, steps in enumerate(batch.valid.sum(0).tolist()):
                     writer.append(nest.index(added, (slice(steps + 1), column)))
             new, old = writer.finish(), source._contents.columns
         arrays = old.arrays | {"annotations": old.arrays["annotations"] | {name: new.arrays}}
-        columns = Columns(arrays, [*old.digests, name, *new.digests])
-        return Dataset(source._contents._replace(columns=columns, folder=None))
+        columns = Columns(arrays, [])
+        mark = episode_files.digest(self.fingerprint, name, *new.digests)
+        return Dataset(source._contents._replace(columns=columns, fingerprint=mark, folder=None))
 
     def _copy(self, path: Place | None) -> "Dataset":
         specs = self.observation_spec, self.action_spec
-        with episode_files.writing(path, specs, self.metadata) as writer:
+        with episode_files.writing(path, specs, self.metadata, self.fingerprint) as writer:
             for index, episode in enumerate(self):
                 writer.add(episode, self._rows_of(index)["annotations"])
         return Dataset(writer.contents)

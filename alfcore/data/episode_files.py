@@ -1,6 +1,7 @@
 """A dataset's directory: the columns of its rows, and a manifest that is written last."""
 
 import contextlib
+import hashlib
 from collections.abc import Iterator, Mapping
 from os import PathLike
 from pathlib import Path
@@ -30,7 +31,8 @@ class Contents(NamedTuple):
     notes: Mapping[int, Any]
     """The metadata of episodes, by their first row."""
     metadata: Mapping[str, Any]
-    folder: Path | None = None
+    fingerprint: str
+    folder: Path | None
 
 
 class EpisodeWriter:
@@ -60,20 +62,28 @@ class EpisodeWriter:
 
 @contextlib.contextmanager
 def writing(
-    place: Place | None, specs: tuple[Nest, Nest], metadata: Mapping[str, Any] | None = None
+    place: Place | None,
+    specs: tuple[Nest, Nest],
+    metadata: Mapping[str, Any] | None = None,
+    fingerprint: str = "",
 ) -> Iterator[EpisodeWriter]:
     """After the block, the writer has its `contents`. An error leaves no file behind."""
+    metadata = files.loads(files.dumps(dict(metadata or {})))  # fails now, and not at the end
+    if isinstance(place, str) and place.startswith("minari:"):
+        raise ValueError(f"{place!r} is no directory. Make the dataset, and call its to_minari.")
     folder = None if place is None else _vacant(Path(place).expanduser().absolute())
     with ColumnWriter(folder) as columns:
         yield (writer := EpisodeWriter(columns, *specs))
         if not writer.table:
             raise ValueError("A dataset needs at least one episode.")
-        table, rest = np.array(writer.table), (writer.notes, dict(metadata or {}), folder)
-        writer.contents = contents = Contents(specs[0], specs[1], columns.finish(), table, *rest)
+        table, written = np.array(writer.table), columns.finish()
+        fingerprint = fingerprint or digest(*written.digests, table)
+        rest = table, writer.notes, metadata, fingerprint, folder
+        writer.contents = Contents(specs[0], specs[1], written, *rest)
         if folder:
-            manifest: dict[str, Any] = {"columns": contents.columns.description()}
-            manifest["specs"] = spec_to_json(specs)
-            manifest |= {"episodes": table, "notes": writer.notes, "metadata": contents.metadata}
+            manifest: dict[str, Any] = {"columns": written.description()}
+            manifest |= {"specs": spec_to_json(specs), "fingerprint": fingerprint}
+            manifest |= {"episodes": table, "notes": writer.notes, "metadata": metadata}
             files.write(folder / MANIFEST, files.dumps(manifest))
 
 
@@ -90,11 +100,17 @@ def read(place: Place, verify: bool) -> Contents:
             raise ValueError("its episodes do not lie end to end")
         columns = read_columns(folder, manifest["columns"], int(rows[-1]), verify)
         seen, done = spec_from_json(manifest["specs"])
-        return Contents(seen, done, columns, table, manifest["notes"], manifest["metadata"], folder)
+        rest = manifest["notes"], manifest["metadata"], manifest["fingerprint"]
+        return Contents(seen, done, columns, table, *rest, folder)
     except UnreadableFileError:
         raise
     except (LookupError, TypeError, ValueError, AttributeError) as error:
         raise UnreadableFileError(f"{folder / MANIFEST} describes no dataset: {error!r}.") from None
+
+
+def digest(*parts: str | Array) -> str:
+    data = (part.encode() if isinstance(part, str) else part.tobytes() for part in parts)
+    return hashlib.sha256(b" ".join(data)).hexdigest()[:16]
 
 
 def _vacant(folder: Path) -> Path:

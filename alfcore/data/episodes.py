@@ -1,6 +1,7 @@
 """Episodes as users hand them over, checked and turned into rows."""
 
 import itertools
+import warnings
 from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
@@ -49,10 +50,11 @@ class Checker:
         if not rewards.ndim or not len(rewards):
             raise ValueError(f"it needs a reward for each of its steps, but has {rewards.tolist()}")
         steps = len(rewards)
-        rewards = _leaf(rewards, TensorSpec(rewards.shape[1:]), "rewards", steps, steps)
+        rewards = _leaf(episode.rewards, TensorSpec(rewards.shape[1:]), "rewards", steps, steps)
         seen = _fitted(episode.observations, self._observation_spec, "observations", steps, 1)
         done = _fitted(episode.actions, self._action_spec, "actions", steps, 0)
         self._require_legal(seen, done)
+        self._warn_of_units(done)
         actions = nest.map_structure(
             lambda leaf, last: np.concatenate([leaf, last.astype(leaf.dtype)]),
             done,
@@ -61,6 +63,15 @@ class Checker:
         rewards = np.concatenate([np.zeros_like(rewards[:1]), rewards])
         infos = _infos(episode.infos or {}, "infos", steps)
         return {"observations": seen, "actions": actions, "rewards": rewards, "infos": infos}
+
+    def _warn_of_units(self, actions: Nest) -> None:
+        leaves = nest.flatten_with_path({"actions": actions}), nest.flatten(self._action_spec)
+        for (path, leaf), spec in zip(*leaves, strict=True):
+            if spec.is_continuous and getattr(spec, "is_finite", False):
+                center, radius = spec.center_and_radius()
+                if np.mean(np.abs(leaf - center) > 5 * radius) > 0.25:
+                    message = f"Many {path} lie far outside {spec}, and training clips them."
+                    warnings.warn(f"{message} Are they in other units?", stacklevel=1)
 
     def _require_legal(self, observations: Nest, actions: Nest) -> None:
         if not self._masks:
@@ -82,6 +93,7 @@ def ending(episode: Episode) -> tuple[bool, bool]:
         flags = np.zeros(steps) if given is None else _numbers(given, name)
         if flags.shape != (steps,):
             raise ValueError(f"{name} has shape {flags.shape}, but there are {steps} rewards")
+        _require_all((flags == 0) | (flags == 1), flags, name, "true or false")
         if flags[:-1].any():
             raise ValueError(f"{name} is true at step {flags.nonzero()[0][0]}, before its end")
         last.append(bool(flags[-1]))
@@ -130,7 +142,7 @@ def _arrays(value: Nest, name: str) -> Nest:
 def _fitted(value: Nest, spec: Nest, name: str, steps: int, extra: int) -> Nest:
     """`value` in the structure of `spec`, with `steps + extra` rows."""
     if isinstance(spec, TensorSpec):
-        return _leaf(_numbers(value, name), spec, name, steps, steps + extra)
+        return _leaf(value, spec, name, steps, steps + extra)
     wanted, given = children(spec), children(value)
     if isinstance(spec, tuple) and isinstance(value, list | tuple):
         given = dict(zip(wanted, value, strict=True)) if len(value) == len(spec) else {}
@@ -143,7 +155,8 @@ def _fitted(value: Nest, spec: Nest, name: str, steps: int, extra: int) -> Nest:
     return with_children(spec, parts)
 
 
-def _leaf(array: Array, spec: TensorSpec, name: str, steps: int, rows: int) -> Array:
+def _leaf(value: Any, spec: TensorSpec, name: str, steps: int, rows: int) -> Array:
+    array = _numbers(value, name)
     if array.shape != (rows, *spec.shape):
         hint = ". Add the final one" if array.shape == (steps, *spec.shape) else ""
         raise ValueError(
@@ -154,7 +167,8 @@ def _leaf(array: Array, spec: TensorSpec, name: str, steps: int, rows: int) -> A
         cast = array.astype(numpy_dtype(spec.dtype), copy=False)
     if spec.is_continuous:
         _require_all(np.isfinite(cast), array, name, f"a finite {spec.dtype}")
-        return array if array.dtype.kind == "f" else array.astype(float)
+        # A list of whole numbers does not promise that the next episode's will be whole.
+        return array if hasattr(value, "dtype") else array.astype(float)
     fits = cast == array
     if isinstance(spec, BoundedTensorSpec):
         fits &= (cast >= spec.minimum) & (cast <= spec.maximum)

@@ -1,8 +1,10 @@
 """To and from the datasets of Minari."""
 
+import re
 import shutil
 import warnings
 from collections.abc import Iterable, Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
 import gymnasium
@@ -47,7 +49,7 @@ def read(source: Any, path: Place | None, drop: Sequence[str]) -> Contents:
     with episode_files.writing(path, specs, metadata) as writer:
         for episode, note in zip(source.iterate_episodes(), notes, strict=True):
             fields = {name: getattr(episode, name) for name in Episode._fields[:-1]}
-            kept = {key: note[key] for key in ("seed", "options") if note.get(key) is not None}
+            kept = {key: x for key, x in note.items() if key not in ("id", "total_steps")}
             try:
                 writer.add(_without(fields, "", drop) | {"metadata": kept})
             except ValueError as error:
@@ -61,11 +63,13 @@ def write(episodes: Iterable[Episode], contents: Contents, dataset_id: str) -> A
     minari, arrays = require("minari", "minari"), contents.columns.arrays
     from minari.data_collector import EpisodeBuffer
     from minari.serialization import deserialize_space
-    from minari.storage import get_dataset_path
+
+    folder = require_vacant(dataset_id)
 
     if names := list(arrays["annotations"]):
         warnings.warn(f"Minari has no place for the annotations {names}.", stacklevel=3)
-    metadata, spaces = dict(contents.metadata.get("minari", {})), {}
+    metadata, spaces = dict(contents.metadata), {}
+    metadata |= metadata.pop("minari", {})
     for name, spec in [
         ("observation", contents.observation_spec),
         ("action", contents.action_spec),
@@ -75,15 +79,9 @@ def write(episodes: Iterable[Episode], contents: Contents, dataset_id: str) -> A
             deserialize_space(text) if text else _space(spec, arrays[f"{name}s"])
         )
     buffers = (
-        EpisodeBuffer(
-            seed=(episode.metadata or {}).get("seed"),
-            options=(episode.metadata or {}).get("options"),
-            **{name: getattr(episode, name) for name in Episode._fields[:-1]},
-        )
+        EpisodeBuffer(**{name: getattr(episode, name) for name in Episode._fields[:-1]})
         for episode in episodes
     )
-    if (folder := get_dataset_path(dataset_id)).exists():
-        raise FileExistsError(f"Minari has a dataset {dataset_id!r} already, in {folder}.")
     try:
         with warnings.catch_warnings(action="ignore", category=UserWarning):  # no author is given
             made = minari.create_dataset_from_buffers(
@@ -91,10 +89,35 @@ def write(episodes: Iterable[Episode], contents: Contents, dataset_id: str) -> A
             )
         people = {key: set(metadata[key]) for key in {"author", "author_email"} & metadata.keys()}
         made.storage.update_metadata(metadata | people)
+        notes = (contents.notes.get(int(start), {}) for start in contents.table[:, 0])
+        made.storage.update_episode_metadata(map(_attributes, notes))
     except BaseException:
         shutil.rmtree(folder, ignore_errors=True)  # or the id would stay taken
         raise
     return minari.load_dataset(dataset_id)
+
+
+def require_vacant(dataset_id: str) -> Path:
+    """Where Minari would keep a new dataset."""
+    require("minari", "minari")
+    from minari.storage import get_dataset_path
+
+    if not re.fullmatch(r"([-\w][-\w/]*[-\w]/)?[-\w]+-v\d+", dataset_id):
+        raise ValueError(f"A Minari id is like 'lab/grasping-v0', not {dataset_id!r}.")
+    if (folder := Path(get_dataset_path(dataset_id))).exists():
+        raise FileExistsError(f"Minari has a dataset {dataset_id!r} already, in {folder}.")
+    return folder
+
+
+def _attributes(note: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
+    """Minari nests an episode's metadata by slashes, and has no place for `None`."""
+    flat: dict[str, Any] = {}
+    for key, value in note.items():
+        if isinstance(value, Mapping):
+            flat |= _attributes(value, f"{prefix}{key}/")
+        elif value is not None:
+            flat[f"{prefix}{key}"] = value
+    return flat
 
 
 def _without(value: Nest, path: str, drop: Sequence[str]) -> Nest:

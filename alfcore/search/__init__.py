@@ -2,13 +2,15 @@
 
 from alfcore.search.candidates import AllActions, sample_candidates
 from alfcore.search.drawing import to_dot, to_text
-from alfcore.search.optimizers import CEM, ActionOptimizer, RandomSearch
+from alfcore.search.optimizers import CEM, MPPI, ActionOptimizer, RandomSearch
+from alfcore.search.planning import Plan, Planner
 from alfcore.search.selection import PUCT, Gumbel, Selection
 from alfcore.search.simulation import Model, SearchResult, mcts
 from alfcore.search.tree import Edge, Leaves, Node, Tree
 
 __all__ = [
     "CEM",
+    "MPPI",
     "PUCT",
     "ActionOptimizer",
     "AllActions",
@@ -17,6 +19,8 @@ __all__ = [
     "Leaves",
     "Model",
     "Node",
+    "Plan",
+    "Planner",
     "RandomSearch",
     "SearchResult",
     "Selection",

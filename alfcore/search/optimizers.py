@@ -11,7 +11,7 @@ from torch import Tensor
 from alfcore import nest
 from alfcore.nest import Nest
 from alfcore.nest.structure import join_path
-from alfcore.options import Count, Whole, resolve_options
+from alfcore.options import Count, Positive, Whole, resolve_options
 from alfcore.specs import scale_to_spec
 from alfcore.specs.tensor_spec import Device, Dims, as_shape
 from alfcore.specs.values import require_finite_bounds
@@ -45,9 +45,17 @@ class ActionOptimizer(abc.ABC):
             leaves = (part.reshape((*points.shape[:-1], *leaf.shape)) for part, leaf in parts)
             return scale_to_spec(nest.pack_sequence_as(spec, leaves), spec)
 
+        shape = (self.samples, *batch, sum(leaf.numel for leaf in specs))
+        point, value = self.search(
+            lambda x: objective(actions(x)), 2 * torch.rand(shape, device=device) - 1
+        )
+        return actions(point), value
+
+    def search(self, objective: Objective, points: Tensor) -> tuple[Tensor, Tensor]:
+        """`maximize`, with the objective called in chunks. A NaN counts as the worst value."""
+
         def score(points: Tensor) -> Tensor:
-            chunks = points.split(self.chunk or len(points))
-            values = torch.cat([objective(actions(chunk)) for chunk in chunks])
+            values = torch.cat(list(map(objective, points.split(self.chunk or len(points)))))
             if values.shape != points.shape[:-1]:
                 raise ValueError(
                     f"The objective must give one value a candidate, {tuple(points.shape[:-1])}, "
@@ -55,9 +63,7 @@ class ActionOptimizer(abc.ABC):
                 )
             return torch.where(values.isnan(), -torch.inf, values)
 
-        shape = (self.samples, *batch, sum(leaf.numel for leaf in specs))
-        point, value = self.maximize(score, 2 * torch.rand(shape, device=device) - 1)
-        return actions(point), value
+        return self.maximize(score, points)
 
     @abc.abstractmethod
     def maximize(self, score: Callable[[Tensor], Tensor], points: Tensor) -> tuple[Tensor, Tensor]:
@@ -105,6 +111,31 @@ class CEM(ActionOptimizer):
             pooled = torch.cat([elites, points]), torch.cat([values, score(points)])
             elites, values = _best(*pooled, self.elites)
         return elites[0], values[0]
+
+
+@dataclass(frozen=True)
+class MPPI(ActionOptimizer):
+    """Model predictive path integral control (Williams et al. 2017): a mean, weighted by value."""
+
+    refits: Whole = 2
+    temperature: Positive = 0.2
+    """The weights are softmax(value / temperature), with values in units of their deviation."""
+    noise: Positive = 0.3
+    """The deviation of new draws around the mean, in units of half the range."""
+
+    def maximize(self, score: Callable[[Tensor], Tensor], points: Tensor) -> tuple[Tensor, Tensor]:
+        mean = self._mean(points, score(points))
+        for _ in range(self.refits):
+            points = (mean + self.noise * torch.randn_like(points)).clamp(-1, 1)
+            mean = self._mean(points, score(points))
+        return mean, score(mean[None])[0]
+
+    def _mean(self, points: Tensor, values: Tensor) -> Tensor:
+        is_finite = values.isfinite()
+        gaps = torch.where(is_finite, values - values.amax(0), 0.0)
+        spread = (gaps - gaps.mean(0)).square().mean(0).sqrt() + 1e-12
+        logits = torch.where(is_finite, gaps / (self.temperature * spread), -1e9)
+        return (logits.softmax(0)[..., None] * points).sum(0).clamp(-1, 1)
 
 
 def _best(points: Tensor, values: Tensor, count: int) -> tuple[Tensor, Tensor]:

@@ -160,7 +160,7 @@ def _check_tracing(subject: Subject) -> None:
 
 def _check_resume(subject: Subject) -> None:
     def stop(run: Run) -> None:
-        if run.learner.updates or not subject.phases:
+        if run.learner.updates or not (subject.phases or run.learner.fitters):
             run.stop()
 
     whole, resumed = subject.train().algorithm, subject.another()

@@ -47,7 +47,7 @@ def check_learns(
         if run.learner.updates and not faults[0]:
             run.stop()
 
-    if algorithm.phases():
+    if algorithm.phases() or algorithm.fits():
         options: dict[str, Any] = {"progress": False, "log_every": 100, "callbacks": [judge]}
         if wants_data(algorithm):
             gamma = getattr(algorithm, "gamma", 0.99)

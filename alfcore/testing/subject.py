@@ -46,6 +46,11 @@ class Subject:
         self.name, self.phases = type(self.algorithm).__name__, self.algorithm.phases()
         small = list(map(_miniature, self.phases))
         vars(self.algorithm)["phases"] = lambda: small
+        fits = [
+            dataclasses.replace(fit, source=_small_source(fit.source), period=STEPS // 2)
+            for fit in self.algorithm.fits()
+        ]
+        vars(self.algorithm)["fits"] = lambda: fits
 
     def another(self) -> "Subject":
         return Subject(*self._arguments)
@@ -98,7 +103,10 @@ class Subject:
 
 
 def _miniature(phase: Phase) -> Phase:
-    source: Any = phase.source
+    return dataclasses.replace(phase, source=_small_source(phase.source), every=1)
+
+
+def _small_source(source: Any) -> Any:
     changes = {"length": _LENGTH, "batch_size": 12, "window": min(source.window or 4, 4)}
     if isinstance(source, Replay):
         changes |= {"warmup": 10, "updates_per_step": 0.1, "capacity": 600}
@@ -106,4 +114,4 @@ def _miniature(phase: Phase) -> Phase:
         changes |= {"state_stride": source.state_stride and min(source.state_stride, 2)}
     else:
         changes |= {"epochs": 1} | ({} if source.batch_size else {"batch_size": None})
-    return dataclasses.replace(phase, source=dataclasses.replace(source, **changes), every=1)
+    return dataclasses.replace(source, **changes)

@@ -5,8 +5,9 @@ from typing import Annotated
 import torch
 
 from alfcore import nest
-from alfcore.algorithms import Algorithm, Part
+from alfcore.algorithms import BC, Algorithm, Part
 from alfcore.algorithms.checks import require_same_specs
+from alfcore.data import Dataset
 from alfcore.environments import AlfEnvironment
 from alfcore.nest import Nest
 from alfcore.nest.structure import join_path
@@ -31,6 +32,23 @@ def require_match(algorithm: Algorithm, env: AlfEnvironment) -> None:
     if not env.auto_reset:
         raise ValueError("Training and evaluation need an environment with auto_reset=True.")
     require_same_specs(algorithm, env.observation_spec(), env.action_spec(), "The environment's")
+
+
+def require_data(algorithm: Algorithm, data: Dataset, env: AlfEnvironment | None = None) -> None:
+    """Refuse a dataset that fits neither the algorithm nor the environment."""
+    require_same_specs(algorithm, data.observation_spec, data.action_spec, "The dataset's")
+    if data.is_game and not algorithm.plays_both_seats and not isinstance(algorithm, BC):
+        raise ValueError(
+            f"The dataset is of a game for two, but {type(algorithm).__name__} would count the "
+            "rewards of both as its own. Use AlphaZero, MuZero or BC."
+        )
+    if getattr(env or getattr(algorithm, "rules", None), "players", 1) == 2 and not data.is_game:
+        raise ValueError("In a game for two, the dataset's infos must name the 'player' to move.")
+    if env and (shape := data[0].rewards.shape[1:]) != env.reward_spec().shape:
+        raise ValueError(
+            f"A reward of the dataset has shape {shape}, and one of the environment "
+            f"{env.reward_spec().shape}."
+        )
 
 
 def require_step(step: AlgStep, algorithm: Algorithm, batch_size: int, method: str) -> None:

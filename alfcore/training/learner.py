@@ -7,16 +7,18 @@ import numpy as np
 import torch
 
 from alfcore.algorithms import Algorithm
-from alfcore.algorithms.checks import require_same_specs
 from alfcore.data import Dataset, Ring
 from alfcore.networks.network import mode
 from alfcore.networks.weights import Weights
 from alfcore.steps import Experience
 from alfcore.storage.shelf import Shelf
 from alfcore.training.annotating import AsIfActed
+from alfcore.training.checks import require_data
+from alfcore.training.fitter import Fitter
 from alfcore.training.phase_runner import PhaseRunner
 from alfcore.training.ranks import Ranks
 from alfcore.training.replay_feed import ReplayFeed
+from alfcore.training.resources import sources_of
 from alfcore.training.tracing import can_compile
 from alfcore.updates import Replay
 
@@ -48,10 +50,10 @@ class Learner:
         # All ranks cut the same minibatches.
         self._random = np.random.default_rng(self.ranks.gather(int(torch.randint(2**62, ())))[0])
         self._buffers = Weights(algorithm, list(algorithm.buffers()))
-        phases = algorithm.phases()
-        replays = [phase.source for phase in phases if isinstance(phase.source, Replay)]
+        phases, fits = algorithm.phases(), algorithm.fits()
+        replays = [source for source in sources_of(algorithm) if isinstance(source, Replay)]
         if data:
-            require_same_specs(algorithm, data.observation_spec, data.action_spec, "The dataset's")
+            require_data(algorithm, data)
         if data and not replays:
             raise ValueError(
                 f"{type(algorithm).__name__} learns only from its own rollouts, and would ignore "
@@ -60,18 +62,21 @@ class Learner:
         self.ring = _shared_ring(replays)
         """The replay, if any phase draws from one."""
         self.warmup = max((source.warmup for source in replays), default=0)
-        """The steps to collect with random actions."""
+        """The steps to collect with random actions, unless it has learned from data."""
         self.runners = [
             PhaseRunner(algorithm, phase, self.ring, data, self.ranks, compile, debug)
             for phase in phases
         ]
-        names = [runner.phase.name for runner in self.runners]
+        self.fitters = [Fitter(algorithm, fit, self.ring, data, self.ranks) for fit in fits]
+        names = [*(phase.name for phase in phases), *(fit.name for fit in fits)]
         if len(set(names)) < len(names):
             raise ValueError(f"Each phase needs a name of its own, but they are {names}.")
         trained = {
             name for runner in self.runners for group in runner.groups for name in group.names
         }
-        trainable = (name for name, tensor in algorithm.named_parameters() if tensor.requires_grad)
+        fitted = {p for fit in fits for module in fit.trains for p in module.parameters()}
+        named = algorithm.named_parameters()
+        trainable = (name for name, p in named if p.requires_grad and p not in fitted)
         if idle := [name for name in trainable if name not in trained]:
             raise ValueError(
                 f"No phase trains {idle}. Add them to an Update, or freeze them with "
@@ -80,8 +85,8 @@ class Learner:
 
     @property
     def updates(self) -> int:
-        """The updates so far, over all phases."""
-        return sum(runner.updates for runner in self.runners)
+        """The updates so far, over all phases. A fit counts as one."""
+        return sum(r.updates for r in self.runners) + sum(f.updates for f in self.fitters)
 
     def learn(self, experience: Experience) -> dict[str, float]:
         """One iteration on new experience. Returns the mean losses and metrics of its updates."""
@@ -124,6 +129,7 @@ class Learner:
             "iterations": self.iterations,
             "random": self._random.bit_generator.state,
             "phases": [runner.state_dict() for runner in self.runners],
+            "fits": [fitter.state_dict() for fitter in self.fitters],
         }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
@@ -138,6 +144,8 @@ class Learner:
             )
         for runner, saved in zip(self.runners, state["phases"], strict=True):
             runner.load_state_dict(saved)
+        for fitter, saved in zip(self.fitters, state["fits"], strict=False):
+            fitter.load_state_dict(saved)
 
     def save_replay(self, shelf: Shelf) -> dict[str, Any] | None:
         """Put what is new in the replay on a shelf. The result lists all its "files"."""
@@ -160,10 +168,14 @@ class Learner:
             return True
         for feed in feeds:
             feed.wait_again()
+        for fitter in self.fitters:
+            fitter.wait_again()
         return False
 
     def _run_phases(self, new: Experience | int) -> dict[str, float]:
         metrics: dict[str, float] = {}
+        for fitter in self.fitters:
+            metrics |= fitter.run(new)
         for runner in self.runners:
             if self.iterations % runner.phase.every == 0:
                 prefix = f"{runner.phase.name}/" if runner.phase.name else ""

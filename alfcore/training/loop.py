@@ -16,7 +16,7 @@ from alfcore.networks.network import device_of
 from alfcore.options import Count, Positive, Whole, checked
 from alfcore.seeding import derive_seed, seeded
 from alfcore.training import interrupts, reporting, resources
-from alfcore.training.checks import Environment, require_acting, require_match
+from alfcore.training.checks import Environment, require_acting, require_data, require_match
 from alfcore.training.collector import Collector
 from alfcore.training.evaluation import EVAL_SEED_OFFSET, Evaluation, evaluate
 from alfcore.training.learner import Learner
@@ -96,7 +96,9 @@ def train(
     if env:
         require_match(algorithm, env)
     _require_consistent(options)
-    options.dataset = _opened(data, env)
+    options.dataset = data if data is None or isinstance(data, Dataset) else Dataset.load(data)
+    if options.dataset:
+        require_data(algorithm, options.dataset, env)
     connect(rank_timeout)
     ranks, device = Ranks(), resources.move(algorithm, device)
     with contextlib.ExitStack() as stack:
@@ -139,16 +141,6 @@ def _require_consistent(options: SimpleNamespace) -> None:
     if not options.eval_every and (options.eval_env or (options.best_by or "").startswith("eval/")):
         name = "eval_env" if options.eval_env else f"best_by={options.best_by!r}"
         raise ValueError(f"{name} is given, but eval_every does not say when to evaluate.")
-
-
-def _opened(data: Dataset | str | PathLike[str] | None, env: AlfEnvironment | None) -> Any:
-    dataset = data if data is None or isinstance(data, Dataset) else Dataset.load(data)
-    if dataset and env and (shape := dataset[0].rewards.shape[1:]) != env.reward_spec().shape:
-        raise ValueError(
-            f"A reward of the dataset has shape {shape}, and one of the environment "
-            f"{env.reward_spec().shape}."
-        )
-    return dataset
 
 
 def _begin(options: SimpleNamespace, ranks: Ranks) -> Run:

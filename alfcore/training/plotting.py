@@ -35,7 +35,7 @@ def plot(
     Args:
         runs: Run directories.
         out: Save the picture to this file, such as curves.png.
-        metric: By default eval/return if every run has it, and else episode/return.
+        metric: By default eval/return if every run has it, else episode/return, and else a loss.
         x: The metric along the horizontal axis, such as seconds.
         smooth: Average each point over this many records.
     """
@@ -46,6 +46,9 @@ def plot(
     if metric is None:
         evaluated = (any("eval/return" in r for r in history) for history in histories.values())
         metric = "eval/return" if all(evaluated) else "episode/return"
+        names = [name for history in histories.values() for record in history for name in record]
+        if metric not in names:  # as after training on data alone
+            metric = next((name for name in names if "/loss/" in name), metric)
     for run, history in histories.items():
         setup, seeds = _setup(run)
         if (setup, seeds) in seen:  # so it differs in something that no config shows

@@ -29,15 +29,20 @@ def record(
         env: It is reset first. Its `env_info` becomes the infos.
         episodes: How many to keep.
         out: A new directory for the dataset, or "minari:ID".
-        options: Those of `evaluate`.
+        options: Those of `evaluate`. In a game for two it plays itself, unless given an opponent.
     """
     require_match(algorithm, env)
     under_way: defaultdict[int, list[TimeStep]] = defaultdict(list)
     is_minari = isinstance(out, str) and out.startswith(minari_format.PREFIX)
+    if is_minari:
+        minari_format.require_vacant(str(out).removeprefix(minari_format.PREFIX))
+    if env.players == 2 and options.get("opponent") is None:
+        options["opponent"] = algorithm
     watch = options.pop("on_step", lambda _: None)
 
     def keep(time_step: TimeStep) -> None:
         watch(time_step)
+        time_step = env.current_time_step()  # a game's own rewards, which are the mover's
         for row, step in enumerate(nest.unstack(nest.map_structure(_copy, time_step))):
             if step.step_type == StepType.FIRST:
                 under_way[row].clear()

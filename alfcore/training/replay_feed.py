@@ -77,9 +77,11 @@ class ReplayFeed:
         # Rounded up, so that every rank's share has one shape.
         share = -(-max(source.batch_size // window, 1) // self._ranks.size)
         size = self._step_bytes() * (source.burn_in + window + source.lookahead) * share
-        together = 1 if self.wants_priorities else max(_READ_BYTES // size, 1)
+        together = 1 if self.wants_priorities or source.epochs > 1 else max(_READ_BYTES // size, 1)
         for done in range(0, count, together):
-            yield from self._read(min(together, count - done), share, data_share, random)
+            yield from (
+                self._read(min(together, count - done), share, data_share, random) * source.epochs
+            )
 
     def prepare(self, batch: Batch) -> Experience:
         return self.preprocess(batch.experience) if self.preprocess else batch.experience
@@ -165,14 +167,20 @@ class ReplayFeed:
             batches.append(batch)
         if len(batches) == 1:
             return batches[0]
-        own, recorded = map_params(lambda leaf: leaf.to(self._device), batches)
-        pairs = zip(flatten_params(own), flatten_params(_in_form_of(own, recorded)), strict=True)
+        # A dataset's windows stop with their episode, so fewer of their steps are valid.
+        counts = [max(int(batch.valid.sum()), 1) for batch in batches]
+        widths = [len(part.columns) for part in parts]
+        batches = [
+            batch._replace(weight=batch.weight * (width / sum(widths) * sum(counts) / count))
+            for batch, count, width in zip(batches, counts, widths, strict=True)
+        ]
         order = torch.from_numpy(np.concatenate([part.columns for part in parts]).argsort())
-        return params_packer(own)(torch.cat(pair, 1)[:, order] for pair in pairs)  # type: ignore[no-any-return]
+        both = side_by_side(*map_params(lambda leaf: leaf.to(self._device), batches))
+        return map_params(lambda leaf: leaf[:, order], both)  # type: ignore[no-any-return]
 
 
-def _in_form_of(own: Experience, recorded: Experience) -> Experience:
-    """Recorded steps with just the infos that replayed ones have, which are 0 where they lack."""
+def side_by_side(own: Experience, recorded: Experience) -> Experience:
+    """Both in one batch, with the first's infos and the second's extras: 0 where they lack."""
     known = dict(nest.flatten_with_path(recorded.time_step.env_info))
 
     def info(path: str, like: Tensor) -> Tensor:
@@ -180,4 +188,10 @@ def _in_form_of(own: Experience, recorded: Experience) -> Experience:
         return known[path].to(like) if path in known and known[path].shape == zeros.shape else zeros
 
     env_info = nest.map_structure_with_path(info, own.time_step.env_info)
-    return recorded._replace(time_step=recorded.time_step._replace(env_info=env_info), extras=())
+    recorded = recorded._replace(time_step=recorded.time_step._replace(env_info=env_info))
+    zeros = nest.map_structure(
+        lambda x: x.new_zeros(*own.valid.shape, *x.shape[2:]), recorded.extras
+    )
+    own = own._replace(extras=zeros)
+    pairs = zip(flatten_params(own), flatten_params(recorded), strict=True)
+    return params_packer(own)(torch.cat(pair, 1) for pair in pairs)  # type: ignore[no-any-return]

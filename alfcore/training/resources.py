@@ -10,7 +10,8 @@ from alfcore.algorithms import Algorithm
 from alfcore.environments import AlfEnvironment, ParallelAlfEnvironment
 from alfcore.networks import Core
 from alfcore.networks.network import device_of
-from alfcore.updates import Rollout
+from alfcore.search import Planner
+from alfcore.updates import Replay, Rollout
 
 # Below this many parameters, a second thread costs more than it gains.
 _SMALL_NETWORK = 100_000
@@ -19,6 +20,7 @@ _SMALL_NETWORK = 100_000
 _COMPILING = 20.0
 _SAVED_ACTING = 0.0002
 _SAVED_UPDATING = 0.002
+_SAVED_PLANNING = 0.002
 _SAVED_RECURRING = 0.0003
 
 
@@ -51,9 +53,13 @@ def using_threads(
         torch.set_num_threads(before)
 
 
+def sources_of(algorithm: Algorithm) -> list[Rollout | Replay]:
+    return [*(phase.source for phase in algorithm.phases()), *(f.source for f in algorithm.fits())]
+
+
 def unroll_length(algorithm: Algorithm, num_envs: int) -> int:
     """The steps of each environment in an iteration."""
-    sources = [phase.source for phase in algorithm.phases()] or [Rollout()]
+    sources = sources_of(algorithm) or [Rollout()]
     # Replay does as well with any length, so it gives way to a phase that trains on the rollout.
     deciding = [source for source in sources if isinstance(source, Rollout)] or sources
     lengths = {source.length_for(num_envs) for source in deciding}
@@ -66,7 +72,8 @@ def is_worth_compiling(algorithm: Algorithm, num_envs: int, steps: int) -> bool:
     """Whether a run of this size saves more time than compiling takes."""
     length = unroll_length(algorithm, num_envs)
     cores = sum(isinstance(module, Core) for module in algorithm.modules())
-    saved = length * _SAVED_ACTING
+    planned = sum(module.horizon for module in algorithm.modules() if isinstance(module, Planner))
+    saved = length * (_SAVED_ACTING + planned * _SAVED_PLANNING)
     for phase in algorithm.phases():
         source = phase.source
         each = _SAVED_UPDATING + _SAVED_RECURRING * cores * (source.window or length)

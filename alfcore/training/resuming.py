@@ -2,6 +2,7 @@
 
 import contextlib
 from os import PathLike
+from pathlib import Path
 from typing import Annotated, Any
 
 from alfcore.algorithms import Algorithm
@@ -43,6 +44,11 @@ def resume(
     if "data" not in options:
         with saved.explaining("data"):
             options["data"] = rebuild(data, False)
+        if isinstance(options["data"], Path) and not options["data"].exists():
+            raise FileNotFoundError(
+                f"The run's dataset is no longer in {options['data']}. Say where it is now, with "
+                "data= or --data."
+            )
     settings = rebuild(settings, False) | {"callbacks": ()} | ({"steps": steps} if steps else {})
     with contextlib.ExitStack() as stack:
         agent = saved.agent(agent)

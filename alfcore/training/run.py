@@ -28,7 +28,7 @@ class Run:
     ) -> None:
         self.algorithm, self.collector, self.learner = learner.algorithm, collector, learner
         self.total_steps, self.horizon = total_steps, horizon or total_steps
-        self._offline_steps = offline_steps
+        self.offline_steps = offline_steps
         self.rank = learner.ranks.rank
         """This process's number under torchrun, and else 0."""
         self.history: list[dict[str, float]] = []
@@ -74,10 +74,13 @@ class Run:
         """Collect once, and learn from that; or learn from the dataset alone."""
         steps, start = self.steps, time.perf_counter() - self.compile_seconds
         set_progress(self.algorithm, min(steps / self.horizon, 1.0))
-        if self.collector is None or steps < self._offline_steps:
+        if self.collector is None or steps < self.offline_steps:
             self._results.append(self.learner.learn_offline(self._offline_length))
         else:
-            is_warming_up = steps < self.learner.warmup
+            is_taught = self.offline_steps or (
+                self.learner.data and self.algorithm.learns_from == "data"
+            )
+            is_warming_up = not is_taught and steps < self.learner.warmup
             experience = self.collector.collect(self._length, randomly=is_warming_up)
             self._results.append(self.learner.learn(experience))
             self._episodes += self.collector.episodes

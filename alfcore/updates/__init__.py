@@ -1,6 +1,6 @@
 """How an algorithm trains: phases, their sources, update rules and schedules."""
 
-from alfcore.updates.phases import Phase, Update
+from alfcore.updates.phases import Fit, Phase, Update
 from alfcore.updates.rules import Objective, Optimize, UpdateRule
 from alfcore.updates.schedules import (
     CosineSchedule,
@@ -16,6 +16,7 @@ from alfcore.updates.trust_region import TrustRegion
 __all__ = [
     "CosineSchedule",
     "ExponentialSchedule",
+    "Fit",
     "LinearSchedule",
     "Objective",
     "Optimize",

@@ -48,3 +48,23 @@ class Phase:
 
     def __post_init__(self) -> None:
         check_option("every", self.every, Count)
+
+
+@dataclass(frozen=True)
+class Fit:
+    """A procedure that now and then learns from all stored steps at once, as a model does.
+
+    It runs eagerly, before the phases, and keeps no state outside its modules.
+    """
+
+    procedure: Callable[[Experience], Mapping[str, float]]
+    """From windows to metrics. The windows' `extras` are numbers that they keep from fit to fit."""
+    trains: Sequence[nn.Module]
+    source: Replay
+    """Its `warmup`, `window` and layout count. `batch_size` is the most transitions in a fit."""
+    period: int = 250
+    """Steps between fits."""
+    name: str = "model"
+
+    def __post_init__(self) -> None:
+        check_option("period", self.period, Count)

@@ -115,6 +115,8 @@ class Replay:
     """Steps with random legal actions, before the first update."""
     length: Count | None = None
     """Steps of each environment in an iteration. By default 64 over all."""
+    epochs: Count = 1
+    """Updates on each batch that is drawn, which an eager preprocessing sees only once."""
     window: Count = 1
     lookahead: Count = 1
     burn_in: Whole = 0
@@ -138,4 +140,4 @@ class Replay:
         return self.length or max(_STEPS_BETWEEN_REPLAYS // num_envs, 1)
 
     def updates_per_iteration(self, length: int, num_envs: int) -> float:
-        return self.updates_per_step * length * num_envs
+        return self.epochs * self.updates_per_step * length * num_envs

@@ -7,6 +7,7 @@ from torch import nn
 
 from alfcore import Experience, TimeStep, nest, restart, testing
 from alfcore.algorithms import CorrectedMonteCarloQ, MonteCarloQ, QTOpt, SupervisedQ
+from alfcore.search import RandomSearch
 from alfcore.specs import BoundedTensorSpec, TensorSpec
 from alfcore.steps import valid_mask
 
@@ -50,6 +51,9 @@ def test_qtopt_chooses_with_the_online_network_and_values_with_the_target():
 def test_monte_carlo_targets_are_right_and_pass_no_gradient(kind, discount, targets):
     agent, actions = kind(*SPECS, gamma=0.5, **EXACT), torch.tensor([0, -1, 0.5])
     linear(agent.critic, 0.0, 1.0)
+    if kind is CorrectedMonteCarloQ:
+        agent.correction = 1
+        linear(agent.target.network, 0.0, 1.0)
     batch = episodes([(0, 0, 1), (0, -1, 2), (0, 0.5, 4)], discount=discount)
     info, errors = agent.train_step(batch, ()).info, actions - torch.tensor(targets)
     torch.testing.assert_close(info.priority[:3, 0], errors.abs(), atol=0.01, rtol=0)
@@ -59,11 +63,11 @@ def test_monte_carlo_targets_are_right_and_pass_no_gradient(kind, discount, targ
 
 
 def test_an_action_that_beats_the_optimiser_has_no_advantage():
-    steps = episodes([(0, 0, 1), (0, 0, 2)]).time_step
-    target = CorrectedMonteCarloQ(*SPECS, gamma=0.5).target(
-        steps, torch.ones(3, 1), torch.zeros(3, 1)
+    agent = CorrectedMonteCarloQ(
+        *SPECS, gamma=0.5, correction=1, action_optimizer=RandomSearch(1), **EXACT
     )
-    assert target[:2, 0].tolist() == [2, 2]
+    linear(agent.target.network, 0.0, 1.0)
+    assert agent.returns(episodes([(0, 1, 1), (0, 1, 2)]), ())[:2, 0].tolist() == [2, 2]
 
 
 @pytest.mark.parametrize(

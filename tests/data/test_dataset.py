@@ -107,6 +107,7 @@ def test_annotations_are_added_beside_the_originals_and_are_saved(data, tmp_path
         assert batch.time_step.reward.T.tolist() == [[0, 121, 122, 0], [0, 101, 102, 103]]
         assert batch.extras["original_reward"][:, 1].tolist() == [0, 1, 2, 3]
         assert dataset.returns.tolist() == [43, 6]
+        assert dataset.fingerprint == marked.fingerprint != data.fingerprint
     assert data.sample(1).extras == ()
     with pytest.raises(ValueError, match=r"annotation short has shape \(3, 2\)"):
         data.annotate("short", lambda e: e.time_step.reward[1:])
@@ -142,6 +143,7 @@ def seeing(x):
         ({"truncations": [True]}, r"truncations has shape \(1,\)"),
         ({"infos": {"m": [1, 2, 3]}}, "infos"),
         ({"infos": {"n": [1, 2.5, 3]}}, "infos.n has float64 rows"),
+        ({"terminations": [0, np.nan]}, "holds nan at step 1, which is not true or false"),
         ({"dones": [0, 1]}, "dones"),
     ],
 )
@@ -154,6 +156,17 @@ def test_a_malformed_episode_is_named_and_leaves_no_files(change, message, tmp_p
 def test_whole_rewards_in_the_first_episode_do_not_round_later_ones():
     data = Dataset.from_episodes([GOOD, GOOD | {"rewards": [0.5, 0.25]}], *SPACES)
     assert data.returns.tolist() == [1, 0.75]
+
+
+def test_a_later_episode_is_never_rounded_to_the_dtype_of_the_first():
+    episodes = [GOOD | seeing(x) for x in (np.zeros((3, 2), np.float16), np.full((3, 2), 1e5))]
+    with pytest.raises(ValueError, match="Episode 1 .* first episode's are float16"):
+        Dataset.from_episodes(episodes, *SPACES)
+
+
+def test_actions_in_other_units_get_a_warning():
+    with pytest.warns(UserWarning, match="other units"):
+        Dataset.from_episodes([counting(30, 2)], SPECS[0], spaces.Box(-1, 1, ()))
 
 
 def test_flat_transitions_are_cut_at_their_flags():

@@ -37,7 +37,7 @@ def written(observation_space=OBSERVATION, infos=lambda n: {"depth": {"z": np.ar
             options={"level": steps},
             observations=draws(observation_space, steps + 1),
             actions=draws(ACTION, steps),
-            rewards=np.arange(steps) / 7,
+            rewards=np.arange(steps),
             terminations=[False] * (steps - 1) + [terminated],
             truncations=[False] * (steps - 1) + [truncated],
             infos=infos(steps + 1),
@@ -56,6 +56,7 @@ def written(observation_space=OBSERVATION, infos=lambda n: {"depth": {"z": np.ar
 
 def test_a_nested_dataset_round_trips_exactly_through_our_files(tmp_path):
     original = written()
+    original.storage.update_episode_metadata([{"task": "lift", "rewards_sum": 0.5}] * 3)
     Dataset.from_minari("lab/first-v0", tmp_path / "ours")
     copy = Dataset.load(tmp_path / "ours").to_minari("lab/second-v0")
     assert (copy.observation_space, copy.action_space) == (OBSERVATION, ACTION)

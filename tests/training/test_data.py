@@ -12,6 +12,7 @@ from alfcore.algorithms import (
     DQN,
     GAIL,
     IQL,
+    MCTS,
     PPO,
     SAC,
     VAE,
@@ -80,6 +81,33 @@ def test_data_alone_and_then_mixed_with_the_agents_own_steps(data, share, expect
     assert collected[2] == 0 < collected[-1] == run.steps - 24
 
 
+def test_with_memory_the_data_still_carries_its_share_of_the_weight():
+    class Weighing(DQN):
+        def train_step(self, experience, state):
+            step, weight = super().train_step(experience, state), experience.weight
+            metrics = {"recorded": experience.is_recorded() * weight, "v": experience.extras["v"]}
+            return step._replace(info=LossInfo(step.info.losses, metrics))
+
+    env = alfcore.make_env(partial(Counter, 3), 2)
+    data = alfcore.record(small_ppo(env), env, 4).annotate("v", lambda e: e.time_step.discount)
+    agent = small(Weighing, env, memory="gru", sequence_length=16, batch_size=256)
+    metrics = alfcore.train(agent, env, 100, data=data, **QUIET).metrics
+    assert metrics["train/v"] < 0.25 < 0.48 < metrics["train/recorded"] < 0.52
+
+
+def test_a_game_is_recorded_with_the_movers_rewards_and_only_fits_those_who_know_that():
+    env = alfcore.make_env("alfcore/TicTacToe", 4, seed=0)
+    agent = build(MCTS, env, model="alfcore/TicTacToe", simulations=2, playout_steps=0)
+    data = alfcore.record(agent, env, 12, opponent="random")
+    assert set(data.returns) - {0} == {1}
+    with pytest.raises(ValueError, match="game for two, but DQN"):
+        alfcore.train(build(DQN, env), data=data, steps=1)
+    bare = [episode._replace(infos=None) for episode in data]
+    bare = Dataset.from_episodes(bare, data.observation_spec, data.action_spec)
+    with pytest.raises(ValueError, match="must name the 'player'"):
+        alfcore.train(build(MuZero, env), env, 1, data=bare)
+
+
 def test_offline_normalisers_start_from_the_data(data):
     agent = BC(data.observation_spec, data.action_spec, hidden_sizes=[8])
     alfcore.train(agent, data=data, steps=100, **QUIET)
@@ -92,6 +120,7 @@ CASES = {
     "bc without an env": (partial(build, BC, memory="gru", memory_size=8, **SMALL), None, 60),
     "priorities, offline": (partial(small, IQL, priorities="rank"), 100, 60),
     "priorities, online": (partial(small, IQL, priorities="proportional"), 40, 100),
+    "stopped before going online": (partial(small, IQL), 80, 40),
     "whole episodes": (partial(build, MonteCarloQ, warmup_steps=20, **SMALL), 0, 100),
     "gail": (partial(build, Agent, reward=GAIL, controller=partial(PPO, **SMALL)), 0, 100),
     "a representation": (
@@ -109,6 +138,8 @@ def test_a_resumed_run_on_data_is_the_same_run(name, data, tmp_path):
 
     def train(**options):
         env = None if offline_steps is None else pole()
+        if env:
+            env.reset()  # so it is not as one that is built anew
         options |= {"data": data.path, "offline_steps": offline_steps, "log_every": 1} | QUIET
         return alfcore.train(make(pole()), env, 160, **options)
 

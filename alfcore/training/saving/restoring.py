@@ -47,7 +47,9 @@ def restore(
     )
     goes_on = saved.steps < run.total_steps and not run.is_stopped
     has_collected = saved.steps > contents["state"]["learner"]["offline_steps"]
-    if goes_on and has_collected:  # first, as an environment may set torch's generator
+    if (
+        goes_on and run.offline_steps < run.total_steps
+    ):  # first, as an environment may set torch's generator
         seed = derive_seed(options.seed, run.rank, saved.steps)
         notes += _episodes(run, contents["state"]["ranks"], list(changed), seed)
     run.load_state_dict(contents["state"])

@@ -1,0 +1,157 @@
+"""REPS (Peters et al. 2010) and QREPS (Bas-Serrano et al. 2021), from samples.
+
+Episodes end, so the measure over steps has no fixed mass: the duals hold exp(eta d) / eta, and not
+its logarithm. What flows into a state is whatever makes the rollout itself feasible.
+"""
+
+import math
+from typing import ClassVar
+
+import torch
+from torch import Tensor
+
+from alfcore import nest
+from alfcore.algorithms.actor_critic import ActorCritic, Estimates, State
+from alfcore.distributions import Categorical, compute_entropy, compute_kl, compute_log_probability
+from alfcore.nest import Nest
+from alfcore.networks import ActionValues
+from alfcore.options import Count, Positive
+from alfcore.specs import clip_to_spec
+from alfcore.steps import AlgStep, Experience, LossInfo, TimeStep
+from alfcore.updates import LinearSchedule, Phase, Rollout, Scheduled
+
+_STEEPEST = 5.0
+
+
+class REPS(ActorCritic):
+    """Relative entropy policy search: it imitates its own steps, weighted by exp(eta TD error)."""
+
+    omitted_options: ClassVar = {"share_features", "gae_lambda", "value_weight"}
+
+    learning_rate: Scheduled = Scheduled(LinearSchedule(3e-3))
+    eta: Positive = 10.0
+    """How far an iteration moves: the inverse weight of the relative entropy."""
+    unroll_length: Count | None = None
+    """Steps of each environment in a rollout. By default 128, or 1,024 over all if that is more."""
+    epochs: Count = 10
+    """Passes over each rollout, for the dual and then again for the policy."""
+    batch_size: Count = 256
+    """Transitions in a minibatch."""
+    sequence_length: Count = 16
+    """With memory, the steps that gradients flow back through."""
+
+    def values(self, experience: Experience, state: State) -> tuple[Tensor, Tensor, Nest]:
+        """V of each step, what the TD error subtracts there, and the critic's memory."""
+        features, memory = self.features(experience.time_step, state)
+        value = self.value_head(features)
+        return value, value, memory
+
+    def features(self, steps: TimeStep, state: State) -> tuple[Tensor, Nest]:
+        return self.critic(self.percept(steps), state.critic, steps.is_first())  # type: ignore[misc]
+
+    def train_step(self, experience: Experience, state: State) -> AlgStep:
+        """The dual."""
+        value, baseline, memory = self.values(experience, state)
+        reward, onwards = self._outcome(experience.time_step, value)
+        scaled = self.eta * (error := reward + onwards - baseline)
+        # Beyond a point the exponential goes on as its tangent, and so cannot overflow.
+        mass = scaled.clamp_max(_STEEPEST).exp() + math.exp(_STEEPEST) * (scaled - _STEEPEST).relu()
+        info = LossInfo(
+            {"dual": (mass - 1) / self.eta + value - onwards}, {"td_error": error.abs()}
+        )
+        return AlgStep(state=state._replace(critic=memory), info=info)
+
+    def weigh(self, experience: Experience) -> Experience:
+        """Put the primal solution, relative to the rollout, into `extras`."""
+        value, baseline, _ = self.values(experience, nest.index(experience.state, 0))
+        logits = self.eta * self.preference(experience.time_step, value, baseline)
+        logits = torch.where(experience.valid, logits.clamp_max(_STEEPEST), -1e9)
+        weights = logits.flatten().softmax(0).view_as(logits) * experience.valid.sum()
+        return experience._replace(extras=weights)
+
+    def preference(self, steps: TimeStep, value: Tensor, baseline: Tensor) -> Tensor:
+        reward, onwards = self._outcome(steps, value)
+        return reward + onwards - baseline
+
+    def policy_step(self, experience: Experience, state: State) -> AlgStep:
+        steps = experience.time_step
+        policy, memory = self.actor(self.percept(steps), state.actor, steps.is_first())
+        return AlgStep((), state._replace(actor=memory), self.policy_loss(experience, policy))
+
+    def policy_loss(self, experience: Experience, policy: Nest) -> LossInfo:
+        # The weight 1 of the old policy is taken exactly, as a divergence, and not from samples.
+        kl, entropy = compute_kl(experience.rollout_info.policy, policy), compute_entropy(policy)
+        loss = kl - (experience.extras - 1) * compute_log_probability(
+            policy, experience.action
+        ).clamp_min(-20)
+        losses = {"policy": loss, "entropy": -self.entropy_weight * entropy}
+        return LossInfo(losses, {"kl": kl, "entropy": entropy})
+
+    def phases(self) -> list[Phase]:
+        window = self.sequence_length if self.memory else 1
+        source = Rollout(self.unroll_length, self.epochs, self.batch_size, window)
+        dual, policy = (
+            self.update(self.parameters_apart_from(self.actor)),
+            self.update([self.actor]),
+        )
+        return [
+            self.phase(name="dual", source=source, updates=[dual], preprocess=None),
+            self.phase(
+                name="policy",
+                step=self.policy_step,
+                source=source,
+                updates=[policy],
+                preprocess=self.weigh,
+            ),
+        ]
+
+    def _outcome(self, steps: TimeStep, value: Tensor) -> tuple[Tensor, Tensor]:
+        """The reward of each step's action, and the discounted value that it leads to."""
+        reward = self.scaled_reward(self.with_scalar_reward(steps))
+        return reward.roll(-1, 0), (self.gamma * steps.discount * value).roll(-1, 0)
+
+
+class QREPS(REPS):
+    """REPS with Q-values: V is their soft maximum, and the policy follows exp(eta (Q - V))."""
+
+    action_samples: Count = 8
+    """Continuous actions that the soft maximum is taken over. Discrete ones are all counted."""
+
+    def build_networks(self) -> None:
+        super().build_networks()
+        del self.value_head
+        size, layers = self.critic.output_spec.numel, self.hidden_sizes[-1:]  # type: ignore[union-attr]
+        has_floats = any(spec.is_continuous for spec in nest.flatten(self.action_spec))
+        self.q = ActionValues(size, self.action_spec, layers if has_floats else (), self.activation)
+
+    def estimate(self, time_step: TimeStep, state: State) -> tuple[Estimates, State]:
+        policy, actor = self.actor(self.percept(time_step), state.actor, time_step.is_first())
+        features, critic = self.features(time_step, state)
+        estimates = Estimates(policy, self.soft_value(features, policy))
+        return estimates, state._replace(actor=actor, critic=critic)
+
+    def values(self, experience: Experience, state: State) -> tuple[Tensor, Tensor, Nest]:
+        features, memory = self.features(experience.time_step, state)
+        [q] = self.q.of(features, clip_to_spec(experience.action, self.action_spec))
+        return self.soft_value(features, experience.rollout_info.policy), q, memory
+
+    def soft_value(self, features: Tensor, policy: Nest) -> Tensor:
+        """V = log E[exp(eta Q)] / eta, over the actions of `policy`."""
+        leaves = zip(nest.flatten(policy), self.q.specs, strict=True)
+        drawn = [
+            None if s.is_discrete else s.clip(p.sample((self.action_samples,))) for p, s in leaves
+        ]
+        [logit], branches = self.q(features, drawn)
+        logit, choices = (
+            self.eta * logit,
+            (p for p in nest.flatten(policy) if isinstance(p, Categorical)),
+        )
+        for [branch], choice in zip(branches, choices, strict=True):
+            each = (choice.log_probs + self.eta * branch).logsumexp(-1)
+            logit = logit + each.reshape(*logit.shape, -1).sum(-1)
+        if logit.ndim == features.ndim:
+            logit = logit.logsumexp(0) - math.log(self.action_samples)
+        return logit / self.eta  # type: ignore[no-any-return]
+
+    def preference(self, steps: TimeStep, value: Tensor, baseline: Tensor) -> Tensor:
+        return baseline - value

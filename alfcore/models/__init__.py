@@ -1,0 +1,29 @@
+"""Models of an environment: learned ones, and tables with their exact solvers."""
+
+from alfcore.models.entropy_search import solve_by_qreps, solve_by_reps
+from alfcore.models.gaussian_process import GaussianProcess
+from alfcore.models.networks import Networks
+from alfcore.models.predictor import Predictor
+from alfcore.models.scores import Scores
+from alfcore.models.tabular import Solution, TabularMDP
+from alfcore.models.transforms import Chain, MeanFunction, Standardize, Transform, Variables
+from alfcore.models.world_model import Forecast, Prediction, WorldModel
+
+__all__ = [
+    "Chain",
+    "Forecast",
+    "GaussianProcess",
+    "MeanFunction",
+    "Networks",
+    "Prediction",
+    "Predictor",
+    "Scores",
+    "Solution",
+    "Standardize",
+    "TabularMDP",
+    "Transform",
+    "Variables",
+    "WorldModel",
+    "solve_by_qreps",
+    "solve_by_reps",
+]

@@ -1,0 +1,94 @@
+"""Markov decision processes as tables, with their exact solutions."""
+
+from typing import Any, NamedTuple
+
+import gymnasium
+import numpy as np
+import torch
+from torch import Tensor
+
+from alfcore.options import Fraction, check_option
+
+
+class Solution(NamedTuple):
+    policy: Tensor
+    """`[S, A]`, the chance of each action."""
+    values: Tensor
+    """`[S]`, of that policy."""
+    value: float
+    """Their mean over the start."""
+
+
+class TabularMDP:
+    """All tables are float64.
+
+    Args:
+        transitions: `[S, A, S]`. What a row lacks of 1 is the chance of termination.
+        rewards: `[S, A]`, their means.
+        start: `[S]`, the chance of each first state. By default all are as likely.
+        gamma: The discount factor, below 1.
+    """
+
+    def __init__(
+        self, transitions: Any, rewards: Any, start: Any = None, gamma: float = 0.99
+    ) -> None:
+        self.transitions, self.rewards = _table(transitions), _table(rewards)
+        count, self.gamma = len(self.rewards), check_option("gamma", gamma, Fraction)
+        self.start = _table(np.full(count, 1 / count) if start is None else start)
+        shapes = [tuple(table.shape) for table in (self.transitions, self.rewards, self.start)]
+        if self.rewards.ndim != 2 or shapes[::2] != [(*shapes[1], count), (count,)]:
+            raise ValueError(f"The tables must be [S, A, S], [S, A] and [S], but are {shapes}.")
+        if not ((self.transitions >= 0).all() and (self.transitions.sum(-1) <= 1 + 1e-6).all()):
+            raise ValueError("Each row of transitions must hold chances that add up to at most 1.")
+        if not ((self.start >= 0).all() and abs(self.start.sum() - 1) <= 1e-6):
+            raise ValueError("start must hold chances that add up to 1.")
+        if gamma == 1 or not self.rewards.isfinite().all():
+            raise ValueError("Exact values need finite rewards, and a gamma below 1.")
+
+    @classmethod
+    def from_gymnasium(
+        cls, env: str | gymnasium.Env[Any, Any], gamma: float = 0.99
+    ) -> "TabularMDP":
+        """From the table `P` of a toy-text environment. Its time limit plays no part."""
+        world: Any = (gymnasium.make(env) if isinstance(env, str) else env).unwrapped
+        if not hasattr(world, "P"):
+            raise ValueError(f"{env} has no table P of its transitions, as FrozenLake-v1 has.")
+        rewards = np.zeros((len(world.P), len(world.P[0])))
+        transitions = np.zeros((*rewards.shape, len(rewards)))
+        for state, action in np.ndindex(rewards.shape):
+            for chance, after, reward, terminated in world.P[state][action]:
+                rewards[state, action] += chance * reward
+                transitions[state, action, after] += chance * (not terminated)
+        return cls(transitions, rewards, getattr(world, "initial_state_distrib", None), gamma)
+
+    def q_values(self, values: Tensor) -> Tensor:
+        """R + gamma P V, `[S, A]`."""
+        return self.rewards.add(self.transitions @ values, alpha=self.gamma)
+
+    def td_error(self, values: Tensor) -> Tensor:
+        """R + gamma P V - V, `[S, A]`."""
+        return self.q_values(values) - values[:, None]
+
+    def evaluate(self, policy: Any) -> Solution:
+        """The values of a policy, `[S, A]`, from one linear system."""
+        policy = _table(policy)
+        if policy.shape != self.rewards.shape or not (policy.sum(1) - 1).abs().max() <= 1e-5:
+            raise ValueError(
+                f"A policy must be {tuple(self.rewards.shape)} chances, 1 in each row."
+            )
+        moves = (policy[..., None] * self.transitions).sum(1)
+        system = torch.eye(len(moves)).double() - self.gamma * moves
+        values = torch.linalg.solve(system, (policy * self.rewards).sum(1))
+        return Solution(policy, values, float(self.start @ values))
+
+    def value_iteration(self, tolerance: float = 1e-10) -> Solution:
+        """A best policy. It ends once no value changes by more than this share of the largest."""
+        values, change = torch.zeros_like(self.start), torch.tensor(torch.inf)
+        while change > tolerance * values.abs().max():
+            better = self.q_values(values).amax(1)
+            values, change = better, (better - values).abs().max()
+        return self.evaluate(torch.eye(self.rewards.shape[1])[self.q_values(values).argmax(1)])
+
+
+def _table(values: Any) -> Tensor:
+    return torch.as_tensor(values, dtype=torch.float64)

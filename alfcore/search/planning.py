@@ -1,0 +1,129 @@
+"""Open-loop planning: the best sequence of actions in a functional environment."""
+
+import math
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from alfcore import nest
+from alfcore.distributions import Categorical
+from alfcore.environments import FunctionalEnvironment
+from alfcore.nest import Nest
+from alfcore.nest.structure import join_path
+from alfcore.networks import Core, scan
+from alfcore.options import Count, Fraction, checked
+from alfcore.search.optimizers import CEM, ActionOptimizer
+from alfcore.specs import ActionMasks, TensorSpec, scale_to_spec
+from alfcore.specs.values import require_finite_bounds
+
+# The first candidates lie around the guess, and change slowly: jitter would average out.
+_SPREAD, _CORRELATION = 0.8, 0.8
+
+
+class Plan(NamedTuple):
+    action: Nest
+    """The first one, `[B, ...]`."""
+    value: Tensor
+    """The discounted return of the whole plan, `[B]`."""
+    guess: Tensor
+    """The rest of the plan, for the next call to start from."""
+
+
+class _Follower(Core):
+    """One step of a plan. As a core it is compiled once, whatever the horizon."""
+
+    def __init__(self, rules: FunctionalEnvironment, gamma: float, weights: Any) -> None:
+        specs = nest.flatten(rules.action_spec)
+        self._shapes = [(*s.shape, s.num_choices) if s.is_discrete else s.shape for s in specs]
+        super().__init__(TensorSpec(sum(map(math.prod, self._shapes))))
+        self.rules, self._specs, self._gamma, self._weights = rules, specs, gamma, weights
+        self._masks = ActionMasks(rules.observation_spec, rules.action_spec)
+
+    def action(self, state: Nest, point: Tensor) -> Nest:
+        """A continuous element is one number from -1 to 1; a choice, the highest that is legal."""
+        masks = self._masks(self.rules.observe(state) if self._masks else None)
+        parts = point.split([math.prod(shape) for shape in self._shapes], -1)
+        leaves = [
+            Categorical(part.reshape(-1, *shape), spec, mask).mode
+            if spec.is_discrete
+            else scale_to_spec(part.reshape(-1, *shape), spec)
+            for part, shape, spec, mask in zip(parts, self._shapes, self._specs, masks, strict=True)
+        ]
+        return nest.pack_sequence_as(self.rules.action_spec, leaves)
+
+    def step(self, inputs: Tensor, state: tuple[Nest, Tensor]) -> tuple[Tensor, Nest]:
+        world, discount = state
+        world, reward, terminated = self.rules.step(world, self.action(world, inputs))
+        parts = reward.float().reshape(len(reward), -1)
+        reward = (parts * parts.new_tensor(self._weights) if self._weights else parts).sum(1)
+        gain = torch.where(discount > 0, discount * reward, 0.0)
+        return gain, (world, torch.where(terminated, 0.0, self._gamma * discount))
+
+
+class Planner(nn.Module):
+    """Plans for B states at once. `RandomSearch` makes it random shooting.
+
+    Args:
+        rules: A functional environment for one player, true or learned.
+        horizon: The steps of a plan.
+        optimizer: `CEM`, `MPPI` or `RandomSearch`.
+        gamma: The discount factor.
+        particles: A plan's value is the mean of this many tries, in successive rows of the batch.
+        reward_weights: Weighs the parts of a vector reward. By default they are added.
+    """
+
+    @checked
+    def __init__(
+        self,
+        rules: FunctionalEnvironment,
+        horizon: Count = 20,
+        optimizer: ActionOptimizer = CEM(),  # noqa: B008
+        *,
+        gamma: Fraction = 1.0,
+        particles: Count = 1,
+        reward_weights: tuple[float, ...] | None = None,
+    ) -> None:
+        super().__init__()
+        if rules.players != 1:
+            raise ValueError("A plan cannot answer an opponent. Use mcts for a game for two.")
+        for path, spec in nest.flatten_with_path(rules.action_spec):
+            require_finite_bounds(spec, f"Planning {join_path('action', path)}")
+        self.horizon, self.optimizer, self.particles = horizon, optimizer, particles
+        self.follower = _Follower(rules, gamma, reward_weights)
+        self.guess_spec = TensorSpec((horizon, self.follower.input_spec.numel))
+        lags = torch.arange(horizon)[:, None] - torch.arange(horizon)
+        self.smoothing: Tensor = nn.Buffer(
+            _SPREAD * torch.linalg.cholesky(_CORRELATION ** lags.abs()), persistent=False
+        )
+
+    @torch.no_grad()
+    def forward(self, state: Nest, guess: Tensor | None = None) -> Plan:
+        """From `[B, ...]` states, and the `guess` of the plan before or zeros."""
+        size, shape, device = (
+            len(nest.flatten(state)[0]),
+            self.guess_spec.shape,
+            self.smoothing.device,
+        )
+        guess = self.guess_spec.zeros(size, device) if guess is None else guess
+
+        def score(points: Tensor) -> Tensor:
+            batch = len(points), size, self.particles
+
+            def tiled(leaf: Tensor) -> Tensor:
+                """From `[K or 1, B, ...]` to one row for each try."""
+                return leaf[:, :, None].expand(*batch, *leaf.shape[2:]).flatten(0, 2).contiguous()
+
+            plans = tiled(points).unflatten(1, shape).transpose(0, 1).contiguous()
+            worlds = nest.map_structure(lambda leaf: tiled(leaf[None]), state)
+            gains, _ = scan(self.follower, plans, (worlds, plans.new_ones(plans.shape[1])))
+            return gains.sum(0).view(batch).mean(-1)  # type: ignore[no-any-return]
+
+        noise = self.smoothing @ torch.randn(
+            self.optimizer.samples - 1, *guess.shape, device=device
+        )
+        points = torch.cat([guess[None], guess + noise]).clamp(-1, 1)
+        best, value = self.optimizer.search(score, points.flatten(2))
+        plan = best.unflatten(1, shape)
+        rest = torch.cat([plan[:, 1:], torch.zeros_like(plan[:, :1])], 1)
+        return Plan(self.follower.action(state, plan[:, 0]), value, rest)
