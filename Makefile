@@ -2,7 +2,8 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := $(BIN)/pip install --quiet --constraint constraints.txt
 
-.PHONY: demo test test-full lint bench-learning bench-imitation bench-games bench-speed bench-search bench-replay
+.PHONY: demo test test-full lint bench-learning bench-imitation bench-games
+.PHONY: bench-models bench-speed bench-search bench-replay
 
 demo: .venv/installed
 	$(BIN)/alfcore train ppo CartPole-v1 --steps 100000
@@ -33,6 +34,9 @@ bench-search: .venv/peers-installed
 
 bench-speed: .venv/peers-installed
 	$(BIN)/python -m benchmarks.speed $(ARGS)
+
+bench-models: .venv/installed
+	$(BIN)/python -m benchmarks.models
 
 bench-replay: .venv/installed
 	$(BIN)/python -m benchmarks.replay

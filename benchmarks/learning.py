@@ -16,7 +16,24 @@ from rich.console import Console
 from rich.table import Table
 
 import alfcore
-from alfcore.algorithms import A2C, DDPG, DQN, PPO, SAC, TD3, TRPO, Algorithm, Merlin, MuZero, QTOpt
+from alfcore.algorithms import (
+    A2C,
+    DDPG,
+    DQN,
+    MBMPO,
+    MBPO,
+    MPC,
+    PPO,
+    QREPS,
+    REPS,
+    SAC,
+    TD3,
+    TRPO,
+    Algorithm,
+    Merlin,
+    MuZero,
+    QTOpt,
+)
 from alfcore.data import Hindsight
 from alfcore.testing import MemoryProbe
 from examples import skills
@@ -47,6 +64,7 @@ class Row(NamedTuple):
     env_options: Mapping[str, Any] = {}
     metric: str | Callable[[Any], float] = "return"
     """Of the evaluation, or a function of the trained agent."""
+    episodes: int = EPISODES
 
 
 ROWS = {
@@ -84,6 +102,14 @@ ROWS = {
     ),
     "muzero-cartpole": Row(MuZero, "CartPole-v1", 100_000, 450),
     "muzero-pendulum": Row(MuZero, "Pendulum-v1", 100_000, -400),
+    "mpc-pendulum": Row(MPC, "Pendulum-v1", 3000, -220, episodes=40),
+    "mpc-gp-pendulum": Row(partial(MPC, model="gp"), "Pendulum-v1", 1000, -300, episodes=40),
+    "mpc-true-pendulum": Row(partial(MPC, model="alfcore/Pendulum"), "alfcore/Pendulum", 0, -180),
+    "mbpo-pendulum": Row(MBPO, "Pendulum-v1", 6000, -220),
+    "mbpo-inverted-pendulum": Row(MBPO, "InvertedPendulum-v5", 20_000, 900),
+    "mbmpo-pendulum": Row(MBMPO, "Pendulum-v1", 30_000, -400),
+    "reps-cartpole": Row(REPS, "CartPole-v1", 200_000),
+    "qreps-cartpole": Row(QREPS, "CartPole-v1", 200_000, 400),
     "merlin-cue-10": Row(Merlin, partial(MemoryProbe, gap=10), 50_000, 0.99),
     "diayn-point-mass": Row(
         skills.make_agent,
@@ -107,11 +133,12 @@ def score(row: Row, seed: int) -> float:
     # Environment i gets seed + i, so the runs' seeds are kept apart.
     with alfcore.make_env(row.env, ENVS, seed=100 * seed, **row.env_options) as env:
         agent = row.algorithm(env.observation_spec(), env.action_spec(), seed=seed)
-        alfcore.train(agent, env, row.steps, seed=seed, progress=False)
+        if row.steps:
+            alfcore.train(agent, env, row.steps, seed=seed, progress=False)
     if callable(row.metric):
         return row.metric(agent)
     with alfcore.make_env(row.env, 20, seed=10_000 + 100 * seed, **row.env_options) as env:
-        return alfcore.evaluate(agent, env, EPISODES).metrics[row.metric]
+        return alfcore.evaluate(agent, env, row.episodes).metrics[row.metric]
 
 
 def main(rows: tuple[str, ...] = tuple(ROWS), /) -> None:

@@ -9,7 +9,7 @@ import pytest
 
 import alfcore
 from alfcore import testing
-from examples import bit_flip, cue_task, grasping, skills
+from examples import bit_flip, cue_task, grasping, sample_efficiency, skills
 
 ROOT = Path(__file__).parent.parent
 
@@ -47,6 +47,11 @@ def test_the_grasping_example_reports_and_draws_all_methods(capsys):
     grasping.main(episodes=5, steps=1, tests=2)
     assert capsys.readouterr().out.count(": success") == 6
     assert Path("grasping.png").stat().st_size
+
+
+def test_the_sample_efficiency_example_draws_its_curves():
+    sample_efficiency.main(steps=200)
+    assert Path("sample_efficiency.png").stat().st_size
 
 
 def test_the_gripper_lifts_what_it_is_aimed_at_and_nothing_else():

@@ -39,7 +39,7 @@ class MBMPO(ModelBased, ActorCritic):
     max_grad_norm: Positive | None = 0.5
     activation: Activation = "tanh"
     fit_period: Count = 1000
-    updates_per_step: Positive | None = 1 / 64
+    updates_per_step: Positive | None = 1 / 128
     """Rounds of imagined rollouts for each transition that is collected."""
     rollouts: Count = 16
     """Those of each member in a round. They branch off from replayed steps."""

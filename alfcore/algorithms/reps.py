@@ -29,8 +29,8 @@ class REPS(ActorCritic):
     omitted_options: ClassVar = {"share_features", "gae_lambda", "value_weight"}
 
     learning_rate: Scheduled = Scheduled(LinearSchedule(3e-3))
-    eta: Positive = 10.0
-    """How far an iteration moves: the inverse weight of the relative entropy."""
+    eta: Positive = 50.0
+    """How far an iteration moves: the inverse weight of the relative entropy, in scaled rewards."""
     unroll_length: Count | None = None
     """Steps of each environment in a rollout. By default 128, or 1,024 over all if that is more."""
     epochs: Count = 10
