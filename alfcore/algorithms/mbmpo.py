@@ -34,6 +34,7 @@ class MBMPO(ModelBased, ActorCritic):
 
     omitted_options: ClassVar = {"share_features", "batch_size", "n_step", "sequence_length"}
     omitted_options |= {"priorities", "priority_alpha", "priority_beta"}
+    skipped_checks: ClassVar = {"termination", "truncation"}  # its policy trains on no real step
 
     learning_rate: Scheduled = Scheduled(LinearSchedule(3e-3))
     max_grad_norm: Positive | None = 0.5
