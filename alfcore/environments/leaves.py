@@ -37,7 +37,8 @@ class Leaf(NamedTuple):
         """This leaf of `value`. Dicts pair by key, and other entries are ignored."""
         try:
             for key in self.keys:
-                value = getattr(value, key) if _is_field(value, key) else value[key]
+                is_field = type(value) is not dict and is_namedtuple(value) and key in value._fields
+                value = getattr(value, key) if is_field else value[key]
         except (LookupError, TypeError):
             raise ValueError(f"{self.name} is missing.") from None
         return value
@@ -84,10 +85,6 @@ class Leaf(NamedTuple):
             type(low) is not np.ndarray
             and low <= min(values, default=low) <= max(values, default=low) <= high
         )
-
-
-def _is_field(node: Nest, key: Any) -> bool:
-    return is_namedtuple(node) and key in node._fields
 
 
 def leaves_of(spec: Nest, name: str) -> list[Leaf]:

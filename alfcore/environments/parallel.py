@@ -5,11 +5,11 @@ import mmap
 import multiprocessing
 import os
 import signal
+import socket
 import tempfile
 import time
 import traceback
 from collections.abc import Callable, Sequence
-from multiprocessing.connection import Connection
 from multiprocessing.process import BaseProcess
 from multiprocessing.util import Finalize
 from pathlib import Path
@@ -21,6 +21,7 @@ import numpy as np
 import torch
 
 from alfcore.environments.base import NotResumableError
+from alfcore.environments.channel import Channel
 from alfcore.environments.drivers import EnvList, require_gym_env
 from alfcore.environments.exchange import Exchange, GymOptions, Spaces, common_spaces
 from alfcore.environments.gym_wrapper import DrivenEnvironment
@@ -75,8 +76,12 @@ class ParallelAlfEnvironment(DrivenEnvironment):
 
 class _Worker(NamedTuple):
     process: BaseProcess
-    pipe: Connection
+    pipe: Channel
     rows: range
+
+    def __str__(self) -> str:
+        rows = self.rows
+        return f"The worker of environment{'s' * (len(rows) > 1)} {', '.join(map(str, rows))}"
 
 
 class _Pool:
@@ -98,14 +103,15 @@ class _Pool:
         try:
             for part in np.array_split(np.arange(len(factories)), count):
                 rows = range(part[0], part[-1] + 1)
-                ours, theirs = context.Pipe()
+                ours, theirs = socket.socketpair()
                 pickled = cloudpickle.dumps([factories[row] for row in rows])
                 process = context.Process(
                     target=_work, args=(theirs, ours, pickled, rows), daemon=True
                 )
                 process.start()
                 theirs.close()
-                self._workers.append(_Worker(process, ours, rows))
+                self._workers.append(_Worker(process, Channel(ours), rows))
+            _pin(self._workers)
             replies = self._replies(self._workers, timeout + _STARTUP_SECONDS)
             each = [spaces for reply in replies for spaces in cloudpickle.loads(reply)]
             self._share(common_spaces(each, options), options, len(factories))
@@ -117,7 +123,7 @@ class _Pool:
         self._call(self._workers, "reset", seed)
 
     def step(self) -> None:
-        self._call(self._workers, "step")
+        self._call(self._workers)
 
     def state_dict(self) -> dict[str, Any]:
         parts = list(map(files.loads, self._call(self._workers, "state_dict")))
@@ -146,12 +152,13 @@ class _Pool:
             self._call(self._workers, options, batch_size, path)
 
     def _call(self, workers: Sequence[_Worker], *message: Any) -> list[Any]:
+        """Each worker's reply to a method and its arguments. No message at all asks for a step."""
         if not self._stop.still_active():
             raise RuntimeError("The environment is closed.")
         try:
             for worker in workers:
                 with contextlib.suppress(OSError):  # a dead worker is reported below
-                    worker.pipe.send(message)
+                    worker.pipe.send(message or None)
             replies = self._replies(workers, self._timeout)
         except BaseException:  # Ctrl-C too: replies would be out of step from here on
             self.close()
@@ -165,19 +172,27 @@ class _Pool:
         return [_reply(worker, deadline, timeout) for worker in workers]
 
 
+def _pin(workers: list[_Worker]) -> None:
+    """With a worker for each core, keep them apart: the scheduler often pairs such short jobs."""
+    with contextlib.suppress(AttributeError, OSError):  # only Linux can
+        if len(cores := os.sched_getaffinity(0)) == len(workers):
+            for worker, core in zip(workers, cores, strict=True):
+                os.sched_setaffinity(worker.process.pid, {core})  # type: ignore[arg-type]
+
+
 def _reply(worker: _Worker, deadline: float, timeout: float) -> Any:
-    process, pipe, rows = worker
-    who = f"The worker of environment{'s' * (len(rows) > 1)} {', '.join(map(str, rows))}"
-    hangs = not pipe.poll(max(deadline - time.monotonic(), 0))
+    process, pipe, _ = worker
+    hangs = not pipe.wait(max(deadline - time.monotonic(), 0))
     if hangs and _REPORT_SIGNAL and process.pid:
         os.kill(process.pid, _REPORT_SIGNAL)
     try:
-        failure, result = pipe.recv() if not hangs or pipe.poll(_GRACE_SECONDS) else ("", None)
+        reply = pipe.receive() if not hangs or pipe.wait(_GRACE_SECONDS) else None
     except (EOFError, OSError):
         process.join(_GRACE_SECONDS)
-        raise WorkerError(f"{who} died with exit code {process.exitcode}.") from None
+        raise WorkerError(f"{worker} died with exit code {process.exitcode}.") from None
+    failure, result = reply or ("", None)
     if hangs:
-        raise WorkerError(f"{who} gave no answer within the timeout of {timeout:g} s. {failure}")
+        raise WorkerError(f"{worker} gave no answer within the timeout of {timeout:g} s. {failure}")
     if failure:
         raise WorkerError(failure)
     return result
@@ -200,9 +215,12 @@ def _map(path: Path) -> Any:
         return mmap.mmap(file.fileno(), 0)
 
 
-def _work(pipe: Connection, parents_end: Connection, factories: bytes, rows: range) -> None:
+def _work(
+    own_end: socket.socket, parents_end: socket.socket, factories: bytes, rows: range
+) -> None:
     """The life of a worker. It ends on request, on an error, or when the parent is gone."""
     parents_end.close()
+    pipe = Channel(own_end)
     for number in (signal.SIGINT, signal.SIGTERM):  # the parent may want to save our state first
         signal.signal(number, signal.SIG_IGN)
     if _REPORT_SIGNAL:
@@ -215,7 +233,11 @@ def _work(pipe: Connection, parents_end: Connection, factories: bytes, rows: ran
         for factory in cloudpickle.loads(factories):
             envs.append(require_gym_env(factory()))
         pipe.send(("", cloudpickle.dumps([Spaces.of(env) for env in envs])))
-        while (message := pipe.recv()) != ("close",):
+        while True:
+            pipe.wait(0)
+            message: tuple[Any, ...] = pipe.receive() or ("step",)
+            if message == ("close",):
+                break
             result = None
             if driver is None:
                 options, batch_size, path = message
@@ -223,7 +245,7 @@ def _work(pipe: Connection, parents_end: Connection, factories: bytes, rows: ran
                 driver = EnvList(envs, exchange, rows.start)
             else:
                 result = _serve(driver, rows, *message)
-            pipe.send(("", result))
+            pipe.send(None if result is None else ("", result))
     except BaseException:
         row = driver.active_row if driver else rows[min(len(envs), len(rows) - 1)]
         with contextlib.suppress(OSError):
