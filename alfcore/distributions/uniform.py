@@ -22,7 +22,7 @@ class RandomActions:
 
         def draw(spec: TensorSpec, mask: torch.Tensor | None) -> torch.Tensor:
             if not (spec.is_discrete and isinstance(spec, BoundedTensorSpec)):
-                return spec.sample(batch_size).to(device)
+                return spec.sample(batch_size, device=device)
             logits = torch.zeros((batch_size, *spec.shape, spec.num_choices), device=device)
             return Categorical(logits, spec, mask).sample()
 

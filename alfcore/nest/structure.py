@@ -1,6 +1,7 @@
 """Flattening, packing and mapping, with errors that name the path."""
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from itertools import islice
 from typing import Any, TypeAlias
 
 import tree
@@ -51,6 +52,8 @@ def packer(nest: Nest, leaf_packer: Callable[[Any], Packer] = lambda _: next) ->
     if kind in (list, tuple) or is_namedtuple(nest):
         build = kind._make if is_namedtuple(nest) else kind
         items = [packer(item, leaf_packer) for item in nest]
+        if items.count(next) == (count := len(items)):
+            return lambda leaves: build(islice(leaves, count))
         return lambda leaves: build([item(leaves) for item in items])
     template = tree.map_structure(lambda _: None, nest)
     items = [leaf_packer(leaf) for leaf in flatten(nest)]

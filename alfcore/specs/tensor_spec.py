@@ -102,17 +102,24 @@ class TensorSpec:
     def numpy_zeros(self, outer_dims: Dims = ()) -> NDArray[Any]:
         return np.zeros(self._full_shape(outer_dims), numpy_dtype(self.dtype))
 
-    def randn(self, outer_dims: Dims = (), generator: torch.Generator | None = None) -> Tensor:
+    def randn(
+        self, outer_dims: Dims = (), generator: torch.Generator | None = None, device: Device = None
+    ) -> Tensor:
         """Standard normal values."""
         if self.is_discrete:
             raise ValueError(f"randn needs a float dtype, but got {self}. Use sample.")
-        return torch.randn(self._full_shape(outer_dims), dtype=self.dtype, generator=generator)
+        return torch.randn(
+            self._full_shape(outer_dims), dtype=self.dtype, generator=generator, device=device
+        )
 
-    def sample(self, outer_dims: Dims = (), generator: torch.Generator | None = None) -> Tensor:
+    def sample(
+        self, outer_dims: Dims = (), generator: torch.Generator | None = None, device: Device = None
+    ) -> Tensor:
         """Finite random values that obey the spec: here standard normal, or 0 and 1."""
         if self.is_continuous:
-            return self.randn(outer_dims, generator)
-        return torch.randint(2, self._full_shape(outer_dims), generator=generator).to(self.dtype)
+            return self.randn(outer_dims, generator, device)
+        shape = self._full_shape(outer_dims)
+        return torch.randint(2, shape, generator=generator, device=device).to(self.dtype)
 
     def clip(self, value: Tensor) -> Tensor:
         """`value` moved inside the bounds, if there are any."""
@@ -192,16 +199,18 @@ class BoundedTensorSpec(TensorSpec):
         center = np.clip((low + high) / 2, self._minimum, self._maximum)
         return np.asarray(center), np.asarray((high - low) / 2)
 
-    def sample(self, outer_dims: Dims = (), generator: torch.Generator | None = None) -> Tensor:
+    def sample(
+        self, outer_dims: Dims = (), generator: torch.Generator | None = None, device: Device = None
+    ) -> Tensor:
         """Uniform in the bounds; exponential from a single bound; standard normal with none."""
         shape = self._full_shape(outer_dims)
-        low, high = (torch.tensor(bound.astype(float)) for bound in (self._minimum, self._maximum))
-        uniform = torch.rand(shape, dtype=torch.float64, generator=generator)
+        bounds = self._minimum.astype(float), self._maximum.astype(float), *self._has_bounds()
+        low, high, has_low, has_high = (torch.tensor(bound, device=device) for bound in bounds)
+        uniform = torch.rand(shape, dtype=torch.float64, generator=generator, device=device)
         if self.is_discrete:
             return self.clip((low + uniform * (high - low + 1)).floor().long()).to(self.dtype)
-        has_low, has_high = map(torch.tensor, self._has_bounds())
         distance = -torch.log1p(-uniform)
-        normal = torch.randn(shape, dtype=torch.float64, generator=generator)
+        normal = torch.randn(shape, dtype=torch.float64, generator=generator, device=device)
         above_low = torch.where(has_high, low + uniform * (high - low), low + distance)
         value = torch.where(has_low, above_low, torch.where(has_high, high - distance, normal))
         return self.clip(value.to(self.dtype))

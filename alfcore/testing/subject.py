@@ -44,13 +44,12 @@ class Subject:
         self.env = self._random_env(seed=0)
         self.algorithm = build(make, StillWorld(observation_spec, action_spec))
         self.name, self.phases = type(self.algorithm).__name__, self.algorithm.phases()
-        small = list(map(_miniature, self.phases))
-        vars(self.algorithm)["phases"] = lambda: small
-        fits = [
+        phases, fits = self.algorithm.phases, self.algorithm.fits
+        vars(self.algorithm)["phases"] = lambda: list(map(_miniature, phases()))
+        vars(self.algorithm)["fits"] = lambda: [
             dataclasses.replace(fit, source=_small_source(fit.source), period=STEPS // 2)
-            for fit in self.algorithm.fits()
+            for fit in fits()
         ]
-        vars(self.algorithm)["fits"] = lambda: fits
 
     def another(self) -> "Subject":
         return Subject(*self._arguments)

@@ -12,7 +12,7 @@ from alfcore.algorithms import Algorithm
 from alfcore.distributions import RandomActions
 from alfcore.environments import AlfEnvironment
 from alfcore.environments.base import NotResumableError
-from alfcore.environments.functional import FunctionalBatch, World
+from alfcore.environments.functional import FunctionalBatch
 from alfcore.environments.gym_wrapper import DrivenEnvironment
 from alfcore.nest import Nest
 from alfcore.nest.structure import Packer
@@ -73,6 +73,8 @@ class Collector:
         self._tracker = EpisodeTracker(self.env)
         self._state = self.algorithm.initial_state(self.env.batch_size)
         self._time_step = self.env.reset()
+        if env := self._functional:
+            self._pack_carried = params_packer((env.world, self._time_step, self._state))
 
     def collect(self, length: int, *, randomly: bool = False) -> Experience:
         """Step every row of the environment `length` times, and return `[length + 1, B]`.
@@ -148,20 +150,22 @@ class Collector:
     def _unroll_together(
         self, act: Callable[..., Any], length: int, env: FunctionalBatch
     ) -> list[list[Tensor]]:
-        rows = []
-        for time in range(length + 1):
-            carried, *row = act(env.world, self._time_step, self._state)
-            rows.append(row)
-            if time < length:
-                env.world, self._time_step, self._state = carried
+        carried, rows = flatten_params((env.world, self._time_step, self._state)), []
+        count = len(carried)
+        for _ in range(length + 1):
+            latest, results = carried, act(*carried)
+            carried = results[:count]
+            rows.append(results[count:])
+        env.world, self._time_step, self._state = self._pack_carried(iter(latest))
         env.continue_from(self._time_step)
         return rows
 
-    def _act_and_advance(
-        self, world: World, time_step: TimeStep, state: Nest, randomly: bool = False
-    ) -> list[Nest]:
+    def _act_and_advance(self, *carried: Tensor, randomly: bool = False) -> list[Tensor]:
+        """The leaves of the next world, time step and state, and then those of the row to store."""
+        world, time_step, state = self._pack_carried(iter(carried))
         action, state, *row = self._act(time_step, state, randomly)
-        return [(*self._functional.advance(world, time_step, action), state), *row]  # type: ignore[union-attr]
+        advanced = self._functional.advance(world, time_step, action)  # type: ignore[union-attr]
+        return [*flatten_params((*advanced, state)), *row]
 
     def _act(self, time_step: TimeStep, state: Nest, randomly: bool = False) -> list[Nest]:
         """The action, the next state, and the row to store, flat so that no step repacks it."""

@@ -59,7 +59,7 @@ def sources_of(algorithm: Algorithm) -> list[Rollout | Replay]:
 
 def unroll_length(algorithm: Algorithm, num_envs: int) -> int:
     """The steps of each environment in an iteration."""
-    sources = sources_of(algorithm) or [Rollout()]
+    sources = sources_of(algorithm) or [Replay()]  # with nothing to learn, short ones do
     # Replay does as well with any length, so it gives way to a phase that trains on the rollout.
     deciding = [source for source in sources if isinstance(source, Rollout)] or sources
     lengths = {source.length_for(num_envs) for source in deciding}

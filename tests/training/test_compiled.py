@@ -12,6 +12,8 @@ from torch import nn
 
 from alfcore import AlgStep, LossInfo
 from alfcore.algorithms import Algorithm
+from alfcore.training.tracing import kernels
+from alfcore.training.tracing.backend import Graph
 from alfcore.updates import LinearSchedule, Rollout
 from examples.cue_task import CueTask
 from tests.toys import assert_same_weights, build, small_ppo, trained
@@ -99,3 +101,26 @@ def test_without_a_compiler_it_trains_eagerly_and_says_so_once():
     )
     assert result.stderr.count("Running eagerly, because there is no working C++ compiler") == 1
     assert "mean return" in result.stdout
+
+
+def test_a_second_process_loads_what_the_first_compiled_and_is_the_same_run():
+    code = (
+        "import sys; from tests.toys import small_ppo, trained\n"
+        "run = trained('alfcore/CartPole', small_ppo, 64, compile=True)\n"
+        "print(run.compiled, [p.tolist() for p in run.algorithm.parameters()])\n"
+        "print('torch._inductor.compile_fx' in sys.modules)"
+    )
+    command = [sys.executable, "-c", code]
+    first, second = (subprocess.check_output(command, text=True).splitlines() for _ in range(2))
+    assert "False" not in first[0]
+    assert second == [first[0], "False"]
+
+
+def test_a_library_that_is_damaged_is_not_used(tmp_path, monkeypatch):
+    pointer = tmp_path / "alfcore" / "graph"
+    pointer.parent.mkdir()
+    pointer.write_text("cut.so")
+    (tmp_path / "cut.so").write_bytes(b"\x7fELF")
+    monkeypatch.setattr(kernels, "_pointer", lambda identity: pointer)
+    run = Graph(lambda x: [x * 3], [torch.ones(2)]).compile()
+    assert run([torch.tensor([1.0, 2.0])])[0].tolist() == [3, 6]

@@ -1,9 +1,8 @@
-"""Every use of torch's unstable tracing and compiling entry points.
+"""Every use of torch's unstable entry points for tracing.
 
 They are imported late, so that a torch in which they have moved still trains, eagerly.
 """
 
-import functools
 import operator
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -15,16 +14,9 @@ from torch import Tensor
 from torch.distributions import Distribution
 from torch.overrides import TorchFunctionMode
 
-FlatFunction = Callable[..., Sequence[Tensor]]
+from alfcore.training.tracing import cuda_graphs, kernels
 
-_INDUCTOR_OPTIONS = {
-    "cpp_wrapper": True,
-    "size_asserts": False,  # the caller has matched the shapes
-    "fallback_random": True,  # torch's own generator, so a seed gives the same noise as eagerly
-    "cpp.use_decompose_tanh": True,
-    "cpp.enable_tiling_heuristics": False,  # they leave a layer with few inputs unvectorised
-    "cpp.enable_floating_point_contract_flag": "fast",
-}
+FlatFunction = Callable[..., Sequence[Tensor]]
 
 # Up to this many multiplications, a fused loop beats calling the BLAS library.
 _SMALL_PRODUCT = 2**15
@@ -45,20 +37,7 @@ def interpreting() -> Iterator[None]:
 
 def toolchain_problem() -> str | None:
     """Why nothing can be compiled on this machine, if that is so."""
-    return None if _is_interpreting.get() else _compiler_problem()
-
-
-@functools.cache
-def _compiler_problem() -> str | None:
-    try:
-        from torch._inductor.cpp_builder import get_cpp_compiler
-
-        get_cpp_compiler()
-    except ImportError as error:
-        return f"torch {torch.__version__} lacks an entry point that compiling needs ({error})"
-    except Exception:
-        return "there is no working C++ compiler"
-    return None
+    return None if _is_interpreting.get() else kernels.compiler_problem()
 
 
 class Graph:
@@ -96,29 +75,32 @@ class Graph:
 
     def compile(self) -> Callable[[list[Tensor]], list[Tensor]]:
         """A fast function of `[*inputs, *captured]`."""
-        import torch._inductor
-
         used, outputs = self._used, self._outputs
-        examples: list[Any] = [_blank_like(self._inputs[position]) for position in used]
         if all(node.op != "call_function" for node in self._module.graph.nodes):
             return lambda inputs: [inputs[position] for position in outputs]
-        compiled: Any = self._module
-        if not _is_interpreting.get():
-            with torch.no_grad(), _tracing_flags():
-                compiled = torch._inductor.compile(compiled, examples, dict(_INDUCTOR_OPTIONS))
-
-        kernel = _without_wrappers(compiled)
         written = [(position, used.index(position)) for position in self.written]
+        kernel = self._kernel([packed_at for _, packed_at in written])
 
         def run(inputs: list[Tensor]) -> list[Tensor]:
             packed = list(map(Tensor.contiguous, map(inputs.__getitem__, used)))
-            known = [*inputs, *kernel[0](packed.copy())]
+            known = [*inputs, *kernel(packed.copy())]
             for position, packed_at in written:
                 if packed[packed_at] is not inputs[position]:
                     inputs[position].copy_(packed[packed_at])
             return list(map(known.__getitem__, outputs))
 
         return run
+
+    def _kernel(self, written: list[int]) -> kernels.Kernel:
+        if _is_interpreting.get():
+            return lambda inputs: self._module(*inputs)
+        examples = [_blank_like(self._inputs[position]) for position in self._used]
+        with torch.no_grad(), _tracing_flags():
+            kernel = kernels.build(self._module, examples, self.code)
+        # A recording leaves out what the CPU does, and would repeat its first result.
+        values = [*examples, *(node.meta.get("val") for node in self._module.graph.nodes)]
+        on_gpu = examples and all(value.is_cuda for value in values if isinstance(value, Tensor))
+        return cuda_graphs.Recorded(kernel, written) if on_gpu else kernel
 
     def _lift_constants(self) -> list[Tensor]:
         graph, placeholders = self._module.graph, {}
@@ -132,6 +114,8 @@ class Graph:
                 node.replace_all_uses_with(placeholders[node.target])
         for node in graph.find_nodes(op="get_attr"):
             graph.erase_node(node)
+        self._module._buffers.clear()  # or Inductor would make further inputs of them
+        self._module._parameters.clear()
         if not all(isinstance(value, Tensor) for value in captured):
             raise TypeError(
                 "it uses an object, such as a torch.Generator, that a graph cannot hold"
@@ -154,7 +138,14 @@ class Graph:
         [output] = graph.find_nodes(op="output")
         results = list(output.args[0])
         known = list(dict.fromkeys([*placeholders, *results]))
-        output.args = (tuple(known[len(placeholders) :]),)
+        # An output that is a view would be rebuilt in Python after every call.
+        dense: Any = {"memory_format": torch.contiguous_format}
+        with graph.inserting_before(output):
+            copies = [
+                graph.call_function(torch.ops.aten.clone.default, (node,), dense)
+                for node in known[len(placeholders) :]
+            ]
+        output.args = (tuple(copies),)
         graph.set_codegen(torch.fx.graph.CodeGen())
         graph.eliminate_dead_code()
         used = [position for position, node in enumerate(placeholders) if node.users]
@@ -164,37 +155,6 @@ class Graph:
                 graph.erase_node(node)
         self._module.recompile()
         return used, [known.index(node) for node in results]
-
-
-def _without_wrappers(compiled: Callable[..., Any]) -> list[Callable[[list[Tensor]], Any]]:
-    """A list whose one item calls `compiled`, and after the first call its bare kernel, if it can.
-
-    The layers around a kernel cost as much as a small one does. They are skipped if that call shows
-    them to pass the very same tensors in and out.
-    """
-    from torch._inductor.output_code import CompiledFxGraph
-
-    def first_call(inputs: list[Tensor]) -> Any:
-        calls, call = [], CompiledFxGraph.__call__
-
-        def noted(graph: Any, given: Any) -> Any:
-            calls.append((graph, list(given), results := call(graph, given)))
-            return results
-
-        CompiledFxGraph.__call__ = noted  # type: ignore[method-assign, assignment]
-        try:
-            outputs = compiled(*inputs)
-        finally:
-            CompiledFxGraph.__call__ = call  # type: ignore[method-assign]
-        holder[0] = lambda inputs: compiled(*inputs)
-        for graph, given, results in calls[-1:]:
-            passes = [list(map(id, tensors)) for tensors in (given, results, inputs, outputs)]
-            if passes[:2] == passes[2:]:
-                holder[0] = graph.current_callable
-        return outputs
-
-    holder: list[Callable[[list[Tensor]], Any]] = [first_call]
-    return holder
 
 
 def describe(tensors: Sequence[Tensor]) -> list[tuple[Any, ...]]:
