@@ -4,6 +4,7 @@ INSTALL := $(BIN)/pip install --quiet --constraint constraints.txt
 
 .PHONY: demo test test-full lint bench-learning bench-imitation bench-games
 .PHONY: bench-models bench-speed bench-search bench-replay
+.PHONY: bench-published bench-startup bench-scaling
 
 demo: .venv/installed
 	$(BIN)/alfcore train ppo CartPole-v1 --steps 100000
@@ -34,6 +35,15 @@ bench-search: .venv/peers-installed
 
 bench-speed: .venv/peers-installed
 	$(BIN)/python -m benchmarks.speed $(ARGS)
+
+bench-published: .venv/peers-installed
+	$(BIN)/python -m benchmarks.published $(ARGS)
+
+bench-startup: .venv/peers-installed
+	$(BIN)/python -m benchmarks.startup $(ARGS)
+
+bench-scaling: .venv/installed
+	$(BIN)/python -m benchmarks.scaling
 
 bench-models: .venv/installed
 	$(BIN)/python -m benchmarks.models
