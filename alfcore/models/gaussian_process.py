@@ -79,7 +79,8 @@ class GaussianProcess(Predictor):
         parts: Any = torch.nn.ModuleList([noise, kernel]).to(points)
         shared.lengthscale, kernel.outputscale = self.lengths, self.variances
         noise.noise = self.noises[:, None].clamp_min(1.01 * _LEAST_NOISE)
-        optimizer = torch.optim.Adam(parts.parameters(), 0.2)
+        # The slopes shrink by orders of magnitude on the way, so only their signs are followed.
+        optimizer = torch.optim.Rprop(parts.parameters(), 0.3, step_sizes=(1e-3, 2.0))
         exact = gpytorch.settings.fast_computations(False, False, False)
         with torch.enable_grad(), exact, warnings.catch_warnings(action="ignore"):  # of jitter
             for _ in range(self.max_updates):
