@@ -143,4 +143,4 @@ class Run:
 
     def _functions(self) -> list[Compiled]:
         updating = [part for runner in self.learner.runners for part in (runner.find, runner.apply)]
-        return [*updating, self.collector.act] if self.collector else updating
+        return [self.collector.act, *updating] if self.collector else updating

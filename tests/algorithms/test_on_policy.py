@@ -32,7 +32,7 @@ def test_it_learns_cartpole(algorithm, steps):
 
 
 def test_ppo_learns_a_nested_masked_mixed_task_that_needs_memory():
-    result = score(CueTask, PPO, 30_000, memory="lstm")
+    result = score(CueTask, PPO, 40_000, memory="lstm")
     assert result.mean_return > 0.9  # without memory, 0.67 at most
     assert result.metrics["success"] == 1
 

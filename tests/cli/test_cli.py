@@ -66,7 +66,7 @@ def test_help_shows_every_option_that_text_can_set(capsys):
         ("trian", "Did you mean 'train'"),
         ("train pop CartPole-v1", "Did you mean 'ppo'"),
         ("train tests.toys:Counter CartPole-v1", "not an Algorithm"),
-        ("train ppo CartPole-v1", "--steps"),
+        ("train ppo", "Name an environment"),
         ("train ppo CartPol-v1 --steps 9", "Did you mean: `CartPole`"),
         ("train ppo nowhere:Env --steps 9", "No module named 'nowhere'"),
         ("train ppo CartPole-v1 --steps 9 --gamma 2", "gamma must be a number from 0 to 1"),
