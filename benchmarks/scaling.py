@@ -1,11 +1,13 @@
 """What ten times the work costs: python -m benchmarks.scaling
 
-Each size runs in its own process. Memory is how far its peak rose, libraries included.
+Each size runs in two processes, and the second is measured. Memory is how far its peak rose.
 """
 
 import multiprocessing
+import os
 import resource
 import statistics
+import tempfile
 import time
 from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
@@ -71,12 +73,18 @@ def measure(row: str, size: int) -> tuple[float, float, float]:
     return 1000 * statistics.median(seconds[-7:]), run.compile_seconds if run else 0, grown
 
 
+def apart(row: str, size: int) -> tuple[float, float, float]:
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
+        return process.submit(measure, row, size).result()
+
+
 def main() -> None:
     for row, (small, _) in ROWS.items():
         for size in (small, 10 * small):
-            with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
-                took, compiling, grown = process.submit(measure, row, size).result()
-            print(f"{row} {size}: {took:.1f} ms, {grown:.0f} MB, compiled for {compiling:.0f} s")
+            with tempfile.TemporaryDirectory() as os.environ["TORCHINDUCTOR_CACHE_DIR"]:
+                (_, cold, _), (took, warm, grown) = apart(row, size), apart(row, size)
+            compiling = f"compiled for {cold:.0f} s, and again for {warm:.1f} s"
+            print(f"{row} {size}: {took:.1f} ms, {grown:.0f} MB, {compiling}", flush=True)
 
 
 if __name__ == "__main__":

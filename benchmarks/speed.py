@@ -6,8 +6,10 @@ alike. Each lives in its own process, and is shown at its best thread count.
 
 import contextlib
 import multiprocessing
+import os
 import resource
 import statistics
+import tempfile
 import time
 from collections.abc import Callable, Iterator
 from functools import partial
@@ -147,6 +149,7 @@ def measure(row: str, rounds: int) -> Table:
     _, thread_counts, contenders = ROWS[row]
     pipes, set_up, memory = {}, {}, {}
     with contextlib.ExitStack() as stack:
+        os.environ["TORCHINDUCTOR_CACHE_DIR"] = stack.enter_context(tempfile.TemporaryDirectory())
         for key in ((name, threads) for name in contenders for threads in thread_counts):
             pipes[key] = stack.enter_context(started(row, *key))
             set_up[key] = pipes[key].recv()
@@ -169,7 +172,7 @@ def measure(row: str, rounds: int) -> Table:
             f"{statistics.median(rates[key]):,.0f}",
             f"{statistics.median(ratios):.2f}",
             f"{min(ratios):.2f} to {max(ratios):.2f}",
-            f"{set_up[key]:.1f}",
+            f"{max(set_up[key[0], n] for n in thread_counts):.1f}",
             f"{memory[key]:,.0f}",
         )
     return table

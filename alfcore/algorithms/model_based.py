@@ -53,9 +53,7 @@ class ModelBased(Replaying):
 
     def fits(self) -> list[Fit]:
         world = self.world
-        if not isinstance(world, WorldModel) or {p.requires_grad for p in world.parameters()} == {
-            False
-        }:
+        if not isinstance(world, WorldModel) or world.is_frozen:
             return []
         source = dataclasses.replace(self.replay(), window=world.window, batch_size=_MOST_FITTED)
         return [Fit(self._fit_model, [world], source, self.fit_period)]

@@ -22,7 +22,10 @@ class RandomActions:
 
         def draw(spec: TensorSpec, mask: torch.Tensor | None) -> torch.Tensor:
             if not (spec.is_discrete and isinstance(spec, BoundedTensorSpec)):
-                return spec.sample(batch_size, device=device)
+                # A spec draws in float64, which Apple's GPUs lack.
+                return spec.sample(batch_size, device=device if device.type != "mps" else None).to(
+                    device
+                )
             logits = torch.zeros((batch_size, *spec.shape, spec.num_choices), device=device)
             return Categorical(logits, spec, mask).sample()
 

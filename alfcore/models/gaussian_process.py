@@ -77,7 +77,9 @@ class GaussianProcess(Predictor):
         shared = gpytorch.kernels.RBFKernel(ard_num_dims=points.shape[1])
         kernel = gpytorch.kernels.ScaleKernel(shared, batch_shape=outputs)
         parts: Any = torch.nn.ModuleList([noise, kernel]).to(points)
-        shared.lengthscale, kernel.outputscale = self.lengths, self.variances
+        # What was constant or idle so far has drifted to where no slope would bring it back.
+        shared.lengthscale = self.lengths.clamp_max(20)
+        kernel.outputscale = self.variances.clamp_min(1e-2)
         noise.noise = self.noises[:, None].clamp_min(1.01 * _LEAST_NOISE)
         # The slopes shrink by orders of magnitude on the way, so only their signs are followed.
         optimizer = torch.optim.Rprop(parts.parameters(), 0.3, step_sizes=(1e-3, 2.0))

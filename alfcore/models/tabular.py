@@ -72,7 +72,8 @@ class TabularMDP:
     def evaluate(self, policy: Any) -> Solution:
         """The values of a policy, `[S, A]`, from one linear system."""
         policy = _table(policy)
-        if policy.shape != self.rewards.shape or not (policy.sum(1) - 1).abs().max() <= 1e-5:
+        fits = policy.shape == self.rewards.shape and policy.min() >= 0
+        if not (fits and (policy.sum(1) - 1).abs().max() <= 1e-5):
             raise ValueError(
                 f"A policy must be {tuple(self.rewards.shape)} chances, 1 in each row."
             )

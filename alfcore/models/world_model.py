@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable
 from functools import partial
-from typing import Any, Literal, NamedTuple, TypeAlias
+from typing import Any, Literal, NamedTuple, Self, TypeAlias
 
 import torch
 from torch import Tensor
@@ -79,6 +79,8 @@ class WorldModel(FunctionalEnvironment):
     """
 
     starts: Tensor
+    limit: Tensor
+    is_frozen = False
 
     def __init__(
         self,
@@ -110,6 +112,20 @@ class WorldModel(FunctionalEnvironment):
         self.window = _WINDOW if nest.flatten(self.memory_spec) else 1
         """The successive transitions that it trains on together."""
         self.register_buffer("starts", torch.zeros(_STARTS, self.seen.reals + self.seen.bits))
+        self.register_buffer("limit", torch.tensor(0))
+
+    @property
+    def max_episode_steps(self) -> int | None:
+        return int(self.limit) or None
+
+    @max_episode_steps.setter
+    def max_episode_steps(self, steps: int | None) -> None:
+        self.limit.fill_(steps or 0)
+
+    def requires_grad_(self, requires_grad: bool = True) -> Self:
+        """With `False`, algorithms leave the model as it is, even a kind without parameters."""
+        self.is_frozen = not requires_grad
+        return super().requires_grad_(requires_grad)
 
     def reset(self, batch_size: int) -> Belief:
         """Episodes start as those of the data did."""
@@ -171,11 +187,11 @@ class WorldModel(FunctionalEnvironment):
     def fit(self, data: Dataset | Experience) -> dict[str, float]:
         """Learn from episodes, or from windows whose `extras` number them. Returns held-out scores.
 
-        Episodes that were cut short also set `max_episode_steps`.
+        A longest episode that was cut short also sets `max_episode_steps`.
         """
         if isinstance(data, Dataset):
-            cut = [len(episode.rewards) for episode in data if not episode.terminations[-1]]
-            self.max_episode_steps = max(cut, default=self.max_episode_steps)
+            longest, is_cut = max((len(one.rewards), not one.terminations[-1]) for one in data)
+            self.max_episode_steps = longest if is_cut else self.max_episode_steps
         windows = self._windows(data)
         seen = torch.cat(self.seen(windows.time_step.observation), -1)
         if len(starts := seen[windows.time_step.is_first() & windows.valid]):

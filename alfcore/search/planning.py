@@ -19,6 +19,8 @@ from alfcore.specs.values import require_finite_bounds
 
 # The first candidates lie around the guess, and change slowly: jitter would average out.
 _SPREAD, _CORRELATION = 0.8, 0.8
+# Scores that reached the bound would tie, and the first of them would always win.
+_SCORE_SPREAD = 0.3
 
 
 class Plan(NamedTuple):
@@ -39,6 +41,11 @@ class _Follower(Core):
         super().__init__(TensorSpec(sum(map(math.prod, self._shapes))))
         self.rules, self._specs, self._gamma, self._weights = rules, specs, gamma, weights
         self._masks = ActionMasks(rules.observation_spec, rules.action_spec)
+
+    def spread(self) -> Tensor:
+        """How far the first candidates stray in each number of a step."""
+        each = torch.tensor([_SCORE_SPREAD if s.is_discrete else _SPREAD for s in self._specs])
+        return each.repeat_interleave(torch.tensor(list(map(math.prod, self._shapes))))
 
     def action(self, state: Nest, point: Tensor) -> Nest:
         """A continuous element is one number from -1 to 1; a choice, the highest that is legal."""
@@ -89,13 +96,18 @@ class Planner(nn.Module):
             raise ValueError("A plan cannot answer an opponent. Use mcts for a game for two.")
         for path, spec in nest.flatten_with_path(rules.action_spec):
             require_finite_bounds(spec, f"Planning {join_path('action', path)}")
+        if reward_weights and len(reward_weights) != (parts := rules.reward_spec.numel):
+            raise ValueError(
+                f"reward_weights has {len(reward_weights)} entries, but the reward has {parts}."
+            )
         self.horizon, self.optimizer, self.particles = horizon, optimizer, particles
         self.follower = _Follower(rules, gamma, reward_weights)
         self.guess_spec = TensorSpec((horizon, self.follower.input_spec.numel))
         lags = torch.arange(horizon)[:, None] - torch.arange(horizon)
         self.smoothing: Tensor = nn.Buffer(
-            _SPREAD * torch.linalg.cholesky(_CORRELATION ** lags.abs()), persistent=False
+            torch.linalg.cholesky(_CORRELATION ** lags.abs()), persistent=False
         )
+        self.spread: Tensor = nn.Buffer(self.follower.spread(), persistent=False)
 
     @torch.no_grad()
     def forward(self, state: Nest, guess: Tensor | None = None) -> Plan:
@@ -122,7 +134,7 @@ class Planner(nn.Module):
         noise = self.smoothing @ torch.randn(
             self.optimizer.samples - 1, *guess.shape, device=device
         )
-        points = torch.cat([guess[None], guess + noise]).clamp(-1, 1)
+        points = torch.cat([guess[None], guess + self.spread * noise]).clamp(-1, 1)
         best, value = self.optimizer.search(score, points.flatten(2))
         plan = best.unflatten(1, shape)
         rest = torch.cat([plan[:, 1:], torch.zeros_like(plan[:, :1])], 1)

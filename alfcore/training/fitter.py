@@ -29,6 +29,11 @@ class Fitter:
         self._count = max(fit.source.batch_size // fit.source.window, 1)
         self.updates, self._wait = 0, fit.source.warmup
 
+    @property
+    def is_late(self) -> bool:
+        """Whether the first fit is due, but no whole window has been stored yet."""
+        return self._wait <= 0 and not self.updates
+
     def run(self, new: Experience | int) -> dict[str, float]:
         """Fit if that is due, after new experience or a number of offline steps."""
         self._wait -= new if isinstance(new, int) else int(new.valid.sum())

@@ -176,6 +176,8 @@ class Learner:
         metrics: dict[str, float] = {}
         for fitter in self.fitters:
             metrics |= fitter.run(new)
+        if any(fitter.is_late for fitter in self.fitters):
+            return metrics
         for runner in self.runners:
             if self.iterations % runner.phase.every == 0:
                 prefix = f"{runner.phase.name}/" if runner.phase.name else ""

@@ -132,3 +132,16 @@ def test_the_soft_value_of_qreps_worked_out_on_paper():
     agent.actor.heads.heads[0].logits.weight.data.zero_()
     value = agent.value(env.reset(), agent.initial_state(2))
     assert value.tolist() == pytest.approx([math.log((math.exp(2) + 1) / 2) / 2] * 2)
+
+
+def test_a_frozen_model_of_any_kind_is_not_fitted():
+    specs = TensorSpec(2), BoundedTensorSpec(1, torch.float32, -1, 1)
+    model = WorldModel(*specs, "gp")
+    assert MPC(*specs, model=model).fits()
+    assert not MPC(*specs, model=model.requires_grad_(False)).fits()
+
+
+def test_no_policy_trains_before_its_model_is_fitted():
+    env = alfcore.make_env("alfcore/Pendulum", 32, seed=0)
+    agent = MBPO(env.observation_spec(), env.action_spec(), model="recurrent")
+    assert alfcore.train(agent, env, 320, compile=False, progress=False).learner.updates == 0

@@ -59,3 +59,11 @@ def test_bad_tables_are_refused():
             TabularMDP(*arguments)
     with pytest.raises(ValueError, match="no table P"):
         TabularMDP.from_gymnasium("CartPole-v1")
+    with pytest.raises(ValueError, match="chances"):
+        TabularMDP(torch.ones(1, 2, 1), [[0, 1]]).evaluate([[2, -1]])
+
+
+def test_large_rewards_do_not_derail_entropy_search():
+    cliff = TabularMDP.from_gymnasium("CliffWalking-v1")
+    mdp = TabularMDP(cliff.transitions, 50 * cliff.rewards, cliff.start)
+    assert solve_by_qreps(mdp).value == pytest.approx(-50 * (1 - 0.99**13) / 0.01, rel=0.01)

@@ -164,3 +164,24 @@ def test_only_a_recurrent_model_knows_what_a_hidden_cue_pays():
     [batch] = data.select(slice(8)).batches(8, None)
     paid = model.predict(batch.time_step.observation, batch.action).reward.distribution.loc
     assert_close(paid[3], batch.time_step.reward[4], 0.25)
+
+
+def still(length, terminated=False, paid=0.0):
+    states = np.random.default_rng(length).normal(size=(length + 1, 2))
+    ends = (np.arange(length) == length - 1) & terminated
+    return Episode(states, np.zeros((length, 1)), paid * states[:-1, 0], ends)
+
+
+@pytest.mark.parametrize(("tail", "limit"), [(3, None), (30, 30)])
+def test_only_a_longest_episode_shows_the_time_limit_and_that_is_saved(tail, limit):
+    model, loaded = (WorldModel(*SPECS, "network", max_updates=1) for _ in range(2))
+    model.fit(Dataset.from_episodes([still(30, terminated=True), still(tail)], *SPECS))
+    loaded.load_state_dict(model.state_dict())
+    assert loaded.max_episode_steps == limit
+
+
+def test_a_gp_learns_a_reward_that_was_constant_in_its_first_fits():
+    model = WorldModel(*SPECS, "gp")
+    for paid in (0, 0, 0, 1):
+        scores = model.fit(Dataset.from_episodes([still(80, paid=paid)], *SPECS))
+    assert scores["reward/mse"] < 0.05  # of a variance of 1

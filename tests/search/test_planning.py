@@ -6,6 +6,7 @@ import torch
 from alfcore.environments import FunctionalEnvironment, Transition
 from alfcore.search import CEM, MPPI, Planner, RandomSearch
 from alfcore.specs import BoundedTensorSpec, TensorSpec
+from alfcore.testing.subject import StillWorld
 from alfcore.training.tracing import Compiled
 from tests.toys import assert_close
 
@@ -100,3 +101,11 @@ def test_compiled_it_plans_as_it_does_eagerly(noise, horizon):
             plans.append(compiled(Line().reset(2)))
     assert not compiled.ran_eagerly
     assert_close(*plans, 1e-4)
+
+
+def test_the_last_of_many_choices_is_found_too():
+    world = StillWorld(TensorSpec(1), BoundedTensorSpec((), torch.int64, 0, 49))
+    plan = Planner(world, 1, RandomSearch(192))(torch.zeros(200, 1))
+    assert (plan.action == 49).float().mean() > 0.9  # 1 - (49 / 50)^191 is 0.98
+    with pytest.raises(ValueError, match="2 entries, but the reward has 1"):
+        Planner(world, reward_weights=(1, -3))

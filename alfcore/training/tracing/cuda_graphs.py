@@ -20,8 +20,12 @@ class Recorded:
         self._replay: Callable[[], None] | None = None
 
     def __call__(self, inputs: list[Tensor]) -> Sequence[Tensor]:
-        if is_recording():  # a scan's step becomes part of the graph that loops it
-            return self._kernel(inputs)
+        # Streams and graphs belong to the current GPU, which need not be that of the tensors.
+        with torch.cuda.device_of(inputs[0]):
+            # A scan's step becomes part of the graph that loops it.
+            return self._kernel(inputs) if is_recording() else self._replayed(inputs)
+
+    def _replayed(self, inputs: list[Tensor]) -> Sequence[Tensor]:
         if self._replay is None:
             self._inputs = [tensor.detach().clone() for tensor in inputs]
             with seeded(None, inputs[0].device):
@@ -44,7 +48,7 @@ def record(run: Callable[[], Sequence[Tensor]]) -> tuple[Callable[[], None], Seq
         for _ in range(2):  # libraries set themselves up and tune on their first calls
             run()
     torch.cuda.current_stream().wait_stream(side)
-    with torch.cuda.graph(graph):
+    with torch.cuda.graph(graph, stream=side):
         outputs = run()
     return graph.replay, outputs
 
