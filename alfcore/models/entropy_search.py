@@ -4,8 +4,8 @@ An iteration finds the measure over states and actions with the most reward, les
 entropy to the one before over `eta`. A termination leads to one more state, which pays nothing.
 """
 
+import math
 from collections.abc import Callable
-from functools import partial
 
 import torch
 from torch import Tensor
@@ -14,9 +14,6 @@ from torch.nn.functional import pad
 from alfcore.models.tabular import Solution, TabularMDP
 from alfcore.options import Count, Positive, checked
 
-# A dual's slope is the flow into each state less the flow out, of a total of 1.
-_MOST_IMBALANCE, _RETRIES = 1e-2, 20
-
 
 @checked
 def solve_by_reps(mdp: TabularMDP, eta: Positive = 200.0, iterations: Count = 25) -> Solution:
@@ -24,13 +21,13 @@ def solve_by_reps(mdp: TabularMDP, eta: Positive = 200.0, iterations: Count = 25
     whole = _absorbing(mdp)
     log_prior, values = _uniform(whole), torch.zeros_like(whole.start)
 
-    def dual(values: Tensor, eta: float) -> Tensor:
+    def dual(values: Tensor) -> Tensor:
         return _dual(whole, log_prior, values, whole.td_error(values), eta)
 
     for _ in range(iterations):
-        values, eta = _solved(dual, values, eta)
+        values = _minimized(dual, values)
         log_prior = primal(log_prior, eta * whole.td_error(values))
-    return mdp.evaluate(log_prior[:-1].softmax(1))
+    return _solution(mdp, log_prior, eta * iterations)
 
 
 @checked
@@ -39,19 +36,19 @@ def solve_by_qreps(mdp: TabularMDP, eta: Positive = 200.0, iterations: Count = 2
     whole = _absorbing(mdp)
     log_prior, q = _uniform(whole), torch.zeros_like(whole.rewards)
 
-    def soft_values(q: Tensor, eta: float) -> Tensor:
+    def soft_values(q: Tensor) -> Tensor:
         return (log_prior.log_softmax(1) + eta * q).logsumexp(1) / eta
 
-    def dual(q: Tensor, eta: float) -> Tensor:
-        values = soft_values(q, eta)
+    def dual(q: Tensor) -> Tensor:
+        values = soft_values(q)
         return _dual(whole, log_prior, values, whole.q_values(values) - q, eta)
 
     for _ in range(iterations):
-        q, eta = _solved(dual, q, eta)
-        values = soft_values(q, eta)
+        q = _minimized(dual, q)
+        values = soft_values(q)
         visits = primal(log_prior, eta * (whole.q_values(values) - q)).logsumexp(1, keepdim=True)
         log_prior = visits + log_prior.log_softmax(1) + eta * (q - values[:, None])
-    return mdp.evaluate(log_prior[:-1].softmax(1))
+    return _solution(mdp, log_prior, eta * iterations)
 
 
 def primal(log_prior: Tensor, exponent: Tensor) -> Tensor:
@@ -59,26 +56,22 @@ def primal(log_prior: Tensor, exponent: Tensor) -> Tensor:
     return (log_prior + exponent).flatten().log_softmax(0).view_as(log_prior)
 
 
+def _solution(mdp: TabularMDP, log_measure: Tensor, reach: float) -> Solution:
+    """Exact steps end within relative entropy / `reach` of the best. L-BFGS may fail at them."""
+    found, best = mdp.evaluate(log_measure[:-1].softmax(1)), mdp.value_iteration().value
+    bound = 2 * math.log(log_measure.numel()) / reach / (1 - mdp.gamma)
+    if not best - found.value <= bound + 1e-3 * abs(best):
+        raise ValueError("At these rewards, eta makes the duals too sharp to minimise. Lower it.")
+    return found
+
+
 def _dual(mdp: TabularMDP, log_prior: Tensor, values: Tensor, errors: Tensor, eta: float) -> Tensor:
     inflow: Tensor = (1 - mdp.gamma) * mdp.start.dot(values)
     return inflow + torch.logsumexp(log_prior + eta * errors, (0, 1)) / eta
 
 
-def _solved(
-    dual: Callable[[Tensor, float], Tensor], start: Tensor, eta: float
-) -> tuple[Tensor, float]:
-    """The minimum, and its `eta`. That falls while the dual is too sharp for L-BFGS."""
-    for _ in range(_RETRIES):
-        point, imbalance = _minimized(partial(dual, eta=eta), start)  # type: ignore[call-arg]
-        if imbalance < _MOST_IMBALANCE:
-            return point, eta
-        eta /= 4
-    raise ValueError("An iteration left too sharp a measure to go on from. Use a smaller eta.")
-
-
 @torch.enable_grad()
-def _minimized(function: Callable[[Tensor], Tensor], start: Tensor) -> tuple[Tensor, float]:
-    """The point found, and the size of the slope that is left there."""
+def _minimized(function: Callable[[Tensor], Tensor], start: Tensor) -> Tensor:
     point = start.clone().requires_grad_()
     optimizer = torch.optim.LBFGS(
         [point],
@@ -95,7 +88,7 @@ def _minimized(function: Callable[[Tensor], Tensor], start: Tensor) -> tuple[Ten
         return value
 
     optimizer.step(closure)
-    return point.detach(), float(torch.autograd.grad(function(point), point)[0].abs().sum())
+    return point.detach()
 
 
 def _absorbing(mdp: TabularMDP) -> TabularMDP:

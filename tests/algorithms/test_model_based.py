@@ -9,6 +9,7 @@ from alfcore import nest, testing
 from alfcore.algorithms import DIAYN, MBMPO, MBPO, MPC, QREPS, REPS, Agent
 from alfcore.cli import main
 from alfcore.environments import RandomAlfEnvironment
+from alfcore.models import WorldModel
 from alfcore.specs import BoundedTensorSpec, TensorSpec
 from alfcore.training import Collector
 from tests.toys import assert_close, build

@@ -63,7 +63,9 @@ def test_bad_tables_are_refused():
         TabularMDP(torch.ones(1, 2, 1), [[0, 1]]).evaluate([[2, -1]])
 
 
-def test_large_rewards_do_not_derail_entropy_search():
+def test_large_rewards_need_a_small_eta_and_say_so():
     cliff = TabularMDP.from_gymnasium("CliffWalking-v1")
     mdp = TabularMDP(cliff.transitions, 50 * cliff.rewards, cliff.start)
-    assert solve_by_qreps(mdp).value == pytest.approx(-50 * (1 - 0.99**13) / 0.01, rel=0.01)
+    with pytest.raises(ValueError, match="too sharp"):
+        solve_by_qreps(mdp)
+    assert solve_by_qreps(mdp, eta=4).value == pytest.approx(-50 * (1 - 0.99**13) / 0.01, rel=0.01)
