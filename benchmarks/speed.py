@@ -1,7 +1,7 @@
 """Speed beside peers: python -m benchmarks.speed [ROW ...]
 
 Contenders do the same work and take turns, round after round, so that a noisy machine slows all
-alike. Each lives in its own process, and is shown at its best thread count.
+alike. Each lives in its own process, and a peer is shown at its best thread count.
 """
 
 import contextlib
@@ -103,13 +103,13 @@ def stepping(name: str = "HalfCheetah-v5") -> Contenders:
     }
 
 
-# The steps of one turn, the thread counts to try, and who takes turns.
+# The steps of one turn, the thread counts to try (alfcore's default first), and who takes turns.
 ROWS: dict[str, tuple[int, tuple[int, ...], Contenders]] = {
     "ppo": (4096, (1, 2), ppo()),
     "functional-ppo": (8192, (1,), functional_ppo()),
     "recurrent-ppo": (2048, (1, 2), recurrent_ppo()),
     "sac-64": (128, (1, 2), off_policy(SAC, "Pendulum-v1", 64, 256, 1)),
-    "sac-256": (64, (1, 2), off_policy(SAC, "Pendulum-v1", 256, 256, 1)),
+    "sac-256": (64, (2, 1), off_policy(SAC, "Pendulum-v1", 256, 256, 1)),
     "dqn": (1024, (1, 2), off_policy(DQN, "CartPole-v1", 64, 32, 4, **PLAIN_DQN)),
     "pong": (1000, (2,), pong_ppo()),
     "leaves": (1024, (1,), collecting()),
@@ -147,10 +147,11 @@ def started(row: str, name: str, threads: int) -> Iterator[Connection]:
 
 def measure(row: str, rounds: int) -> Table:
     _, thread_counts, contenders = ROWS[row]
+    tried = {name: thread_counts[: 1 if "alfcore" in name else None] for name in contenders}
     pipes, set_up, memory = {}, {}, {}
     with contextlib.ExitStack() as stack:
         os.environ["TORCHINDUCTOR_CACHE_DIR"] = stack.enter_context(tempfile.TemporaryDirectory())
-        for key in ((name, threads) for name in contenders for threads in thread_counts):
+        for key in ((name, threads) for name in contenders for threads in tried[name]):
             pipes[key] = stack.enter_context(started(row, *key))
             set_up[key] = pipes[key].recv()
         rates: dict[tuple[str, int], list[float]] = {key: [] for key in pipes}
@@ -161,7 +162,7 @@ def measure(row: str, rounds: int) -> Table:
             rates[key].append(rate)
 
     best = [
-        max(((name, n) for n in thread_counts), key=lambda key: statistics.median(rates[key]))
+        max(((name, n) for n in tried[name]), key=lambda key: statistics.median(rates[key]))
         for name in contenders
     ]
     table = Table(row, "threads", "steps/s", "ratio", "ratio's range", "set-up (s)", "peak MB")
@@ -172,7 +173,7 @@ def measure(row: str, rounds: int) -> Table:
             f"{statistics.median(rates[key]):,.0f}",
             f"{statistics.median(ratios):.2f}",
             f"{min(ratios):.2f} to {max(ratios):.2f}",
-            f"{max(set_up[key[0], n] for n in thread_counts):.1f}",
+            f"{max(set_up[key[0], n] for n in tried[key[0]]):.1f}",
             f"{memory[key]:,.0f}",
         )
     return table

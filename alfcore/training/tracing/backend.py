@@ -171,14 +171,14 @@ def _small_mm(left: Tensor, right: Tensor) -> Any:
     return (left[:, None] * right.t()).sum(-1, dtype=left.dtype)
 
 
-def _small_addmm(bias: Tensor, left: Tensor, right: Tensor, **scales: float) -> Any:
-    product = NotImplemented if scales else _small_mm(left, right)
-    return product if product is NotImplemented else bias + product
+def _addmm(bias: Tensor, left: Tensor, right: Tensor, **scales: float) -> Any:
+    """BLAS would first copy the bias into every row. Apart, it is fused with what follows."""
+    return NotImplemented if scales or not left.is_cpu else bias + left.mm(right)
 
 
 _DECOMPOSITIONS: dict[Any, Any] = {
     torch.ops.aten.mm.default: _small_mm,
-    torch.ops.aten.addmm.default: _small_addmm,
+    torch.ops.aten.addmm.default: _addmm,
 }
 
 
