@@ -45,6 +45,7 @@ def test_an_algorithm_leaves_no_tensor_on_the_cpu(name, tmp_path):
         alfcore.evaluate(remote.algorithm, remote.env, episodes=1)
 
 
+@pytest.mark.filterwarnings("ignore::alfcore.training.ResumeWarning")
 @pytest.mark.parametrize("name", ["alfcore/CartPole", "alfcore/Pendulum", "Pendulum-v1"])
 def test_a_run_on_the_device_is_resumed_there(name, tmp_path):
     def trained(steps, **options):

@@ -308,7 +308,8 @@ def test_an_eager_method_is_left_alone_without_a_warning():
     assert list(run.compiled.values()) == [False, True, True]
 
 
-def test_a_torch_that_cannot_compile_still_trains(monkeypatch):
+def test_a_torch_that_cannot_compile_still_trains(monkeypatch, tmp_path):
+    monkeypatch.setenv("TORCHINDUCTOR_CACHE_DIR", str(tmp_path))  # with nothing to load
     monkeypatch.delattr("torch._inductor.compile")
     with pytest.warns(CompileWarning, match="could not be compiled"):
         run = trained(compile=True)
