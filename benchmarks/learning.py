@@ -36,6 +36,8 @@ from alfcore.algorithms import (
 )
 from alfcore.data import Hindsight
 from alfcore.testing import MemoryProbe
+from benchmarks import speed
+from benchmarks.trainers import LIKE_THE_PEERS
 from examples import skills
 from examples.bit_flip import BitFlip
 from examples.cue_task import CueTask
@@ -65,6 +67,14 @@ class Row(NamedTuple):
     metric: str | Callable[[Any], float] = "return"
     """Of the evaluation, or a function of the trained agent."""
     episodes: int = EPISODES
+    num_envs: int = ENVS
+
+
+def as_timed(row: str, steps: int) -> Row:
+    """With the settings of a row of the speed benchmark, in place of the defaults."""
+    timed: Any = speed.ROWS[row][2]["alfcore, compiled"]
+    kind, env, num_envs, _ = timed.args
+    return Row(partial(kind, **LIKE_THE_PEERS | timed.keywords), env, steps, num_envs=num_envs)
 
 
 ROWS = {
@@ -110,6 +120,9 @@ ROWS = {
     "mbmpo-pendulum": Row(MBMPO, "Pendulum-v1", 30_000, -400),
     "reps-cartpole": Row(REPS, "CartPole-v1", 200_000),
     "qreps-cartpole": Row(QREPS, "CartPole-v1", 200_000, 400),
+    "timed-ppo": as_timed("ppo", 300_000),
+    "timed-sac": as_timed("sac-64", 20_000),
+    "timed-dqn": as_timed("dqn", 150_000),
     "merlin-cue-10": Row(Merlin, partial(MemoryProbe, gap=10), 50_000, 0.99),
     "diayn-point-mass": Row(
         skills.make_agent,
@@ -131,7 +144,7 @@ ROWS |= {
 
 def score(row: Row, seed: int) -> float:
     # Environment i gets seed + i, so the runs' seeds are kept apart.
-    with alfcore.make_env(row.env, ENVS, seed=100 * seed, **row.env_options) as env:
+    with alfcore.make_env(row.env, row.num_envs, seed=100 * seed, **row.env_options) as env:
         agent = row.algorithm(env.observation_spec(), env.action_spec(), seed=seed)
         if row.steps:
             alfcore.train(agent, env, row.steps, seed=seed, progress=False)

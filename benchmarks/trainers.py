@@ -17,11 +17,12 @@ from alfcore.training import Collector, Learner, Run
 Trainer = Callable[[int], int]
 """Works for about this many more steps, and says how many it took."""
 
+LIKE_THE_PEERS = {"learning_rate": 3e-4, "normalize_observations": False}
+
 
 def ours(kind: type, source: Any, num_envs: int, compile: bool, **options: Any) -> Trainer:
     env = alfcore.make_env(source, num_envs, seed=0)
-    options = {"learning_rate": 3e-4, "normalize_observations": False} | options
-    agent = kind(env.observation_spec(), env.action_spec(), **options)
+    agent = kind(env.observation_spec(), env.action_spec(), **LIKE_THE_PEERS | options)
     run = Run(Collector(agent, env, compile=compile), Learner(agent, compile=compile), 10**9)
 
     def advance(steps: int) -> int:
