@@ -12,6 +12,7 @@ import tyro
 import alfcore
 from alfcore.algorithms import MCTS, Algorithm, AlphaZero
 from alfcore.steps import restart
+from benchmarks.rows import require_known
 
 SEEDS = (0, 1, 2)
 TIC_TAC_TOE, CONNECT_FOUR = pyspiel.load_game("tic_tac_toe"), pyspiel.load_game("connect_four")
@@ -132,8 +133,7 @@ def main(rows: tuple[str, ...] = tuple(ROWS), /) -> None:
     Args:
         rows: Which rows to run.
     """
-    if unknown := set(rows) - set(ROWS):
-        raise SystemExit(f"There is no row {unknown.pop()!r}. Choose from {list(ROWS)}.")
+    require_known(rows, ROWS)
     for name in rows:
         start = time.perf_counter()
         for line in ROWS[name]():

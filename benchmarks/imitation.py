@@ -17,6 +17,7 @@ import alfcore
 from alfcore.algorithms import AIRL, BC, GAIL, IQL, PPO, SAC, Agent, Algorithm, QTOpt
 from alfcore.data import Dataset
 from benchmarks.learning import ENVS, EPISODES, SEEDS
+from benchmarks.rows import require_known
 
 EXPERTS = {"Pendulum-v1": (SAC, 20_000), "Acrobot-v1": (PPO, 300_000)}
 RANDOM = partial(QTOpt, epsilon=1.0)  # whenever it explores
@@ -81,8 +82,7 @@ def main(rows: tuple[str, ...] = tuple(ROWS), /) -> None:
     Args:
         rows: Which rows to run.
     """
-    if unknown := set(rows) - set(ROWS):
-        raise SystemExit(f"There is no row {unknown.pop()!r}. Choose from {list(ROWS)}.")
+    require_known(rows, ROWS)
     for name in rows:
         row, start = ROWS[name], time.perf_counter()
         scores = [score(row, seed) for seed in SEEDS]

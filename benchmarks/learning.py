@@ -37,6 +37,7 @@ from alfcore.algorithms import (
 from alfcore.data import Hindsight
 from alfcore.testing import MemoryProbe
 from benchmarks import speed
+from benchmarks.rows import require_known
 from benchmarks.trainers import LIKE_THE_PEERS
 from examples import skills
 from examples.bit_flip import BitFlip
@@ -160,8 +161,7 @@ def main(rows: tuple[str, ...] = tuple(ROWS), /) -> None:
     Args:
         rows: Which rows to run.
     """
-    if unknown := set(rows) - set(ROWS):
-        raise SystemExit(f"There is no row {unknown.pop()!r}. Choose from {list(ROWS)}.")
+    require_known(rows, ROWS)
     table = Table("row", "steps", "returns", "median", "target", "s a seed")
     for name in rows:
         row, start = ROWS[name], time.perf_counter()

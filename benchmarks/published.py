@@ -12,6 +12,8 @@ from pathlib import Path
 
 import tyro
 
+from benchmarks.rows import require_known
+
 CONFIGS = Path(__file__).parents[1] / "configs"
 ROWS = {
     "lunarlander": ("ppo", "LunarLander-v3", "ppo-lunarlander.toml"),
@@ -45,8 +47,7 @@ def main(rows: tuple[str, ...] = tuple(ROWS), /) -> None:
     Args:
         rows: Which rows to run.
     """
-    if unknown := set(rows) - set(ROWS):
-        raise SystemExit(f"There is no row {unknown.pop()!r}. Choose from {list(ROWS)}.")
+    require_known(rows, ROWS)
     for name in rows:
         for seed in range(3):
             judged, trained = returns(*ROWS[name], seed)

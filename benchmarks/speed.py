@@ -23,6 +23,7 @@ from rich.table import Table
 
 from alfcore.algorithms import DQN, PPO, SAC
 from benchmarks import trainers
+from benchmarks.rows import require_known
 from benchmarks.trainers import Trainer, baselines
 
 Contenders = dict[str, Callable[[], Trainer]]
@@ -186,8 +187,7 @@ def main(rows: tuple[str, ...] = tuple(ROWS), /, rounds: int = 15) -> None:
         rows: Which rows to time.
         rounds: Turns that each contender gets. The figures are medians over them.
     """
-    if unknown := set(rows) - set(ROWS):
-        raise SystemExit(f"There is no row {unknown.pop()!r}. Choose from {list(ROWS)}.")
+    require_known(rows, ROWS)
     for row in rows:
         Console(width=110).print(measure(row, rounds))
 

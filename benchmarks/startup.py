@@ -15,6 +15,8 @@ from pathlib import Path
 
 import tyro
 
+from benchmarks.rows import require_known
+
 TASKS = {"ppo": ("CartPole-v1", 100_000, 475), "sac": ("Pendulum-v1", 20_000, -200)}
 _WATCH = """
 import sys, time
@@ -90,8 +92,7 @@ def main(rows: tuple[str, ...] = ("import", *TASKS), /) -> None:
     Args:
         rows: Which rows to time.
     """
-    if unknown := set(rows) - {"import", *TASKS}:
-        raise SystemExit(f"There is no row {unknown.pop()!r}. Choose from {['import', *TASKS]}.")
+    require_known(rows, ["import", *TASKS])
     for name in rows:
         importing() if name == "import" else solving(name)
 
