@@ -1,5 +1,7 @@
 """Nested-tensor functional reinforcement learning."""
 
+from importlib.metadata import version as _version
+
 from alfcore.environments import make_env
 from alfcore.steps import (
     AlgStep,
@@ -14,7 +16,20 @@ from alfcore.steps import (
     transition,
     truncation,
 )
-from alfcore.training import Policy, evaluate, load_policy, load_run, record, resume, train
+from alfcore.training import (
+    Policy,
+    evaluate,
+    export,
+    load_policy,
+    load_run,
+    play,
+    plot,
+    record,
+    resume,
+    train,
+)
+
+__version__ = _version("alfcore")
 
 __all__ = [
     "AlgStep",
@@ -25,9 +40,12 @@ __all__ = [
     "TimeStep",
     "eager",
     "evaluate",
+    "export",
     "load_policy",
     "load_run",
     "make_env",
+    "play",
+    "plot",
     "record",
     "restart",
     "resume",

@@ -174,7 +174,7 @@ def _convert(value: Any, annotation: Any) -> Any:
     for alternative in alternatives(annotation):
         try:
             return _convert_to_one(value, alternative)
-        except _MismatchError:
+        except (_MismatchError, OverflowError):  # a whole number may be too large for a float
             continue
     raise _MismatchError
 

@@ -5,7 +5,7 @@ import time
 
 import torch
 
-from alfcore.models import Networks
+from alfcore.models import NetworkPredictor
 from alfcore.models.predictor import Examples
 
 MEMBERS, ROWS, INPUTS, OUTPUTS, ROUNDS = 5, 5000, 8, 6, 9
@@ -13,7 +13,7 @@ MEMBERS, ROWS, INPUTS, OUTPUTS, ROUNDS = 5, 5000, 8, 6, 9
 
 def seconds(members: int, examples: Examples) -> float:
     """Of 200 updates, which are too few for any member to stop early."""
-    networks = Networks(INPUTS, OUTPUTS, 1, members, hidden_sizes=(64, 64), max_updates=200)
+    networks = NetworkPredictor(INPUTS, OUTPUTS, 1, members, hidden_sizes=(64, 64), max_updates=200)
     parts, start = examples.split(), time.perf_counter()
     networks.fit(*parts)
     return time.perf_counter() - start

@@ -34,7 +34,7 @@ OUR_PPO = {"unroll_length": 128, "epochs": 4, "batch_size": 256, "normalize_rewa
 OUR_PPO |= {"entropy_weight": 0.0}
 THEIR_PPO = {"n_steps": 128, "n_epochs": 4, "batch_size": 256}
 PLAIN_DQN = {"double_q": False, "dueling": False, "huber_delta": 1.0, "epsilon": 0.05}
-PLAIN_DQN |= {"target_rate": 1.0, "target_period": 2500}
+PLAIN_DQN |= {"target_rate": 1.0, "target_every": 2500}
 
 
 def eager_and_compiled(make: Callable[..., Trainer], *arguments: Any, **options: Any) -> Contenders:

@@ -63,7 +63,7 @@ def small(kind):
     options = {"hidden_sizes": [16], "memory_size": 8, "latent_size": 8, "memory_rows": 4}
     options |= {"simulations": 3, "eval_simulations": 2, "playout_steps": 1}
     options |= {"model_options": {"hidden_sizes": [8], "members": 2, "max_updates": 5}}
-    options |= {"plan_length": 2, "planner": CEM(4, elites=2, refits=1)}
+    options |= {"horizon": 2, "action_optimizer": CEM(4, elites=2, refits=1)}
     return partial(kind, **{name: v for name, v in options.items() if name in options_of(kind)})
 
 

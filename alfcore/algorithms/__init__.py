@@ -23,7 +23,8 @@ from alfcore.algorithms.merlin import Merlin
 from alfcore.algorithms.monte_carlo import CorrectedMonteCarloQ, MonteCarloQ, SupervisedQ
 from alfcore.algorithms.mpc import MPC
 from alfcore.algorithms.muzero import MuZero
-from alfcore.algorithms.off_policy import OffPolicy
+from alfcore.algorithms.neural import Neural
+from alfcore.algorithms.off_policy import OffPolicy, Transitions
 from alfcore.algorithms.parts import Part, RewardPart
 from alfcore.algorithms.ppo import PPO
 from alfcore.algorithms.reps import QREPS, REPS
@@ -62,10 +63,12 @@ __all__ = [
     "MuZero",
     "NeedsDataError",
     "NeedsModelError",
+    "Neural",
     "OffPolicy",
     "Part",
     "QTOpt",
     "RewardPart",
     "SupervisedQ",
+    "Transitions",
     "UnsupportedSpecError",
 ]

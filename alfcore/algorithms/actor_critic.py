@@ -70,10 +70,7 @@ class ActorCritic(Neural):
     """Divide rewards by the running deviation of their discounted sum."""
 
     def build(self) -> None:
-        if self.heads == "deterministic":
-            raise ValueError(
-                f"heads='deterministic' has no density, which {type(self).__name__} needs."
-            )
+        self.require_density(self.heads)
         if self.share_features and self.critic_only:
             raise ValueError("critic_only needs a separate critic, but share_features is set.")
         super().build()
@@ -155,6 +152,16 @@ class ActorCritic(Neural):
     def train_step(self, experience: Experience, state: State) -> AlgStep:
         estimates, state = self.estimate(experience.time_step, state)
         return AlgStep(state=state, info=self.loss(experience, estimates))
+
+    def policy_step(self, experience: Experience, state: State) -> AlgStep:
+        """The step of a phase that trains the actor alone."""
+        steps = experience.time_step
+        policy, memory = self.actor(self.percept(steps), state.actor, steps.is_first())
+        return AlgStep((), state._replace(actor=memory), self.policy_loss(experience, policy))
+
+    def critic_features(self, steps: TimeStep, state: State) -> tuple[Tensor, Nest]:
+        """The output and the memory of a separate critic."""
+        return self.critic(self.percept(steps), state.critic, steps.is_first())  # type: ignore[misc]
 
     def loss(self, experience: Experience, estimates: Estimates) -> LossInfo:
         """All losses and metrics, each `[T, B]`."""

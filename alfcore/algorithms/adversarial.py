@@ -1,5 +1,6 @@
 """Rewards for resembling recorded episodes: GAIL (Ho and Ermon 2016) and AIRL (Fu et al. 2018)."""
 
+import dataclasses
 from collections.abc import Sequence
 from typing import Any, ClassVar
 
@@ -53,8 +54,8 @@ class Discriminator(RewardPart):
         self.gamma = getattr(controller, "gamma", self.gamma)
 
     def source(self) -> Replay:
-        rate, capacity = self.updates_per_step, self.replay_size
-        return Replay(self.batch_size, rate, warmup=0, capacity=capacity, data_share=0.5)
+        usual = Replay(self.batch_size, self.updates_per_step, replay_size=self.replay_size)
+        return dataclasses.replace(usual, warmup_steps=0, data_share=0.5)
 
     def encode(self, experience: Experience) -> tuple[Tensor, Tensor]:
         """The features of each observation; and of each transition, which are one row fewer."""

@@ -238,11 +238,11 @@ def _like(original: Any, wrapper: Callable[..., Any]) -> Callable[..., Any]:
 
 def _following(leading: Rollout | Replay, source: Rollout | Replay) -> Rollout | Replay:
     """A part gets as much training as it asks for, from where the controller gets its own."""
-    if isinstance(source, Rollout) and source.length:
+    if isinstance(source, Rollout) and source.unroll_length:
         return source
     if isinstance(leading, Rollout):
-        return dataclasses.replace(source, length=leading.length)
-    shared = ("warmup", "length", "capacity", "state_stride", "frame_stacks")
+        return dataclasses.replace(source, unroll_length=leading.unroll_length)
+    shared = ("warmup_steps", "unroll_length", "replay_size", "state_stride", "frame_stacks")
     options: dict[str, Any] = {name: getattr(leading, name) for name in shared}
     if isinstance(source, Replay):
         return dataclasses.replace(source, **options)

@@ -30,8 +30,7 @@ class BC(Replaying):
 
     def build(self) -> None:
         super().build()
-        if self.heads == "deterministic":
-            raise ValueError("heads='deterministic' has no density, which BC needs.")
+        self.require_density(self.heads)
         options = self.encoder_options()
         options.update(heads=self.heads, ignore=self.critic_only)
         self.actor = ActorDistributionNetwork(self.percept_spec, self.action_spec, **options)
@@ -58,5 +57,7 @@ class BC(Replaying):
         )
 
     def phases(self) -> list[Phase]:
-        source = self.replay(data_share=1.0, warmup=0, updates_per_step=self.updates_per_step or 1)
+        source = self.replay(
+            data_share=1.0, warmup_steps=0, updates_per_step=self.updates_per_step or 1
+        )
         return [self.phase(source=source)]

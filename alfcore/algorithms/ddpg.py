@@ -35,7 +35,7 @@ class DDPG(QActor):
         super().build()
         self.require_actions("continuous actions", lambda leaf: leaf.is_continuous, "SAC or PPO")
         self.build_actor_and_critic("deterministic")
-        self.target_actor = Target(self.actor, self.target_rate, self.target_period)
+        self.target_actor = Target(self.actor, self.target_rate, self.target_every)
         if self.noise_correlation:
             noise = nest.map_structure(lambda spec: TensorSpec(spec.shape), self.action_spec)
             self.state_spec = self.state_spec._replace(noise=noise)

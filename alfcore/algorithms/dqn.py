@@ -34,7 +34,7 @@ class DQN(Greedy):
         if "action_optimizer" not in self.options:
             self.require_actions("discrete actions", lambda leaf: leaf.is_discrete, "SAC or QTOpt")
         super().build()
-        self.target = Target(self.critic, self.target_rate, self.target_period)
+        self.target = Target(self.critic, self.target_rate, self.target_every)
         self.train_state_spec = State(self.state_spec, self.state_spec)
 
     def initial_train_state(self, stored: Nest, batch_size: int) -> State:

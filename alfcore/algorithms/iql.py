@@ -31,8 +31,7 @@ class IQL(QActor):
 
     def build(self) -> None:
         super().build()
-        if self.heads == "deterministic":
-            raise ValueError("heads='deterministic' has no density, which IQL needs.")
+        self.require_density(self.heads)
         self.build_actor_and_critic(self.heads)
         self.state_value = self.scalar_network(self.critic.encoder.output_spec.numel)
 

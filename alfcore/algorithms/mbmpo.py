@@ -39,7 +39,7 @@ class MBMPO(ModelBased, ActorCritic):
     learning_rate: Scheduled = Scheduled(LinearSchedule(3e-3))
     max_grad_norm: Positive | None = 0.5
     activation: Activation = "tanh"
-    fit_period: Count = 1000
+    fit_every: Count = 1000
     updates_per_step: Positive | None = 1 / 128
     """Rounds of imagined rollouts for each transition that is collected."""
     rollouts: Count = 16
@@ -145,12 +145,12 @@ class MBMPO(ModelBased, ActorCritic):
         return rollouts._replace(extras=targets)
 
     def _values(self, steps: TimeStep, state: State) -> tuple[Tensor, Nest]:
-        features, memory = self.critic(self.percept(steps), state.critic, steps.is_first())  # type: ignore[misc]
+        features, memory = self.critic_features(steps, state)
         return self.value_head(features), memory
 
     @staticmethod
     def _ratio(policy: Nest, action: Nest, targets: Targets) -> Tensor:
-        return (compute_log_probability(policy, action) - targets.log_prob).clamp_max(20).exp()
+        return ops.probability_ratio(compute_log_probability(policy, action) - targets.log_prob)
 
     @staticmethod
     def _columns(count: int, members: int) -> list[slice]:

@@ -32,7 +32,7 @@ class ModelBased(Replaying):
     """The kind of model to learn; or true rules, such as alfcore/Pendulum."""
     model_options: Mapping[str, Any] | None = None
     """Those of the WorldModel, such as members=7, or from Python a known reward."""
-    fit_period: Count = 250
+    fit_every: Count = 250
     """Steps between fits of the model."""
     warmup_steps: Whole = 250
 
@@ -56,7 +56,7 @@ class ModelBased(Replaying):
         if not isinstance(world, WorldModel) or world.is_frozen:
             return []
         source = dataclasses.replace(self.replay(), window=world.window, batch_size=_MOST_FITTED)
-        return [Fit(self._fit_model, [world], source, self.fit_period)]
+        return [Fit(self._fit_model, [world], source, self.fit_every)]
 
     def believe(self, steps: TimeStep, memory: Nest = ()) -> Nest:
         """The model's state at a step, `[B]`, or at the last of a sequence."""

@@ -12,6 +12,7 @@ from alfcore.algorithms.greedy import Greedy
 from alfcore.nest import Nest
 from alfcore.networks import Target
 from alfcore.networks.network import mode
+from alfcore.ops.returns import running_sum
 from alfcore.options import Count, Fraction
 from alfcore.specs import TensorSpec
 from alfcore.steps import AlgStep, Experience, LossInfo, TimeStep
@@ -19,7 +20,7 @@ from alfcore.updates import LinearSchedule, Replay, Scheduled
 
 
 class Episodic(Greedy):
-    omitted_options: ClassVar = {"n_step", "target_rate", "target_period"}
+    omitted_options: ClassVar = {"n_step", "target_rate", "target_every"}
     omitted_options |= {"sequence_length", "burn_in", "state_stride"}
 
     batch_size: Count = 256
@@ -66,7 +67,7 @@ class MonteCarloQ(Episodic):
 class CorrectedMonteCarloQ(MonteCarloQ):
     """Monte Carlo returns, with what the later actions gave away added back."""
 
-    omitted_options: ClassVar = Episodic.omitted_options - {"target_rate", "target_period"}
+    omitted_options: ClassVar = Episodic.omitted_options - {"target_rate", "target_every"}
 
     correction: Scheduled = Scheduled(LinearSchedule(0.0, 1.0), Fraction)
     """The weight of those advantages; 0 is MonteCarloQ."""
@@ -74,7 +75,7 @@ class CorrectedMonteCarloQ(MonteCarloQ):
     def build(self) -> None:
         super().build()
         # Errors of the advantages add up along an episode, and would feed on themselves.
-        self.target = Target(self.critic, self.target_rate, self.target_period)
+        self.target = Target(self.critic, self.target_rate, self.target_every)
 
     def returns(self, episodes: Experience, features: Tensor) -> Tensor:
         """y[t] = r[t] + sum over k > t of gamma^(k - t) (r[k] - A[k])."""
@@ -118,7 +119,7 @@ class SupervisedQ(Episodic):
         [logit] = self.critic.values.of(features, action)
         goes_on = (~steps.is_first()).float()
         goes_on[0] = 0
-        so_far = ops.running_sum(goes_on * steps.reward, goes_on)
+        so_far = running_sum(goes_on * steps.reward, goes_on)
         success = so_far + onwards(steps.reward) > self.success_return
         successes, failures = (valid & success).sum(), (valid & ~success).sum()
         balance = torch.where(successes > 0, successes / failures.clamp_min(1), 1.0)

@@ -13,7 +13,7 @@ from alfcore.steps import AlgStep, Experience, TimeStep, eager
 from alfcore.steps.experience import is_eager
 from alfcore.updates import Phase
 
-_PLANNERS = {"cem": CEM(), "mppi": MPPI(), "random": RandomSearch(192)}
+_OPTIMIZERS = {"cem": CEM(), "mppi": MPPI(), "random": RandomSearch(192)}
 
 
 class State(NamedTuple):
@@ -36,10 +36,10 @@ class MPC(ModelBased):
     }
 
     gamma: Fraction = 1.0
-    plan_length: Count = 20
+    horizon: Count = 20
     """The steps that it plans ahead."""
-    planner: Literal["cem", "mppi", "random"] | ActionOptimizer = "cem"
-    """From Python, also a search.CEM, search.MPPI or search.RandomSearch with settings."""
+    action_optimizer: Literal["cem", "mppi", "random"] | ActionOptimizer = "cem"
+    """Finds the best plan. From Python, also a search.CEM, search.MPPI or search.RandomSearch."""
     particles: Count | None = None
     """Tries of each plan. By default one for each member of the model."""
 
@@ -48,10 +48,11 @@ class MPC(ModelBased):
         self.require_bounded_actions()
         self.build_model(noisy=False)
         is_weighted = isinstance(self.world, WorldModel) and not self.world.reward_spec.shape
+        chosen = self.action_optimizer
         self.plan = Planner(
             self.world,
-            self.plan_length,
-            _PLANNERS[self.planner] if isinstance(self.planner, str) else self.planner,
+            self.horizon,
+            _OPTIMIZERS[chosen] if isinstance(chosen, str) else chosen,
             gamma=self.gamma,
             particles=self.particles or self.members,
             reward_weights=None if is_weighted else self.reward_weights,  # type: ignore[arg-type]

@@ -43,7 +43,7 @@ class MuZero(Searching, Replaying):
     """The distribution of continuous actions. From Python, also heads by action path."""
     value_limit: Positive = 2000.0
     """The largest return or reward, in size, that the model can give."""
-    model_steps: Count = 4
+    imagined_steps: Count = 4
     """The steps that the model is unrolled for in training."""
     consistency_weight: NonNegative = 1.0
     """Weighs the squared distance of each unrolled state from that of the real observation."""
@@ -123,7 +123,7 @@ class MuZero(Searching, Replaying):
     def train_step(self, experience: Experience, state: Nest) -> AlgStep:
         steps = self.with_scalar_reward(experience.time_step)
         discount = signed_discount(steps)
-        rows = max(len(discount) - self.model_steps - self.n_step, 0)  # none in a burn-in
+        rows = max(len(discount) - self.imagined_steps - self.n_step, 0)  # none in a burn-in
         real, state = self.represent(steps, state)
         with torch.no_grad():
             values = self.value_head(self.prediction(real)) * (steps.discount != 0)
@@ -132,13 +132,13 @@ class MuZero(Searching, Replaying):
             )
 
         def ahead(sequences: Nest) -> Nest:
-            """`[T, B]` as `[model_steps + 1, rows, B]`, in which `[k, t]` is row t + k."""
+            """`[T, B]` as `[imagined_steps + 1, rows, B]`, in which `[k, t]` is row t + k."""
             return nest.stack(
-                [nest.index(sequences, slice(k, k + rows)) for k in range(self.model_steps + 1)]
+                [nest.index(sequences, slice(k, k + rows)) for k in range(self.imagined_steps + 1)]
             )
 
         latents, transitions = [real[:rows]], []
-        for k in range(1, self.model_steps + 1):
+        for k in range(1, self.imagined_steps + 1):
             action = nest.index(steps.prev_action, slice(k, k + rows))
             latent, features = self.imagine(latents[-1], action)
             latents.append(latent)
@@ -167,7 +167,7 @@ class MuZero(Searching, Replaying):
         return AlgStep(real[:rows], state, LossInfo(losses, {"value_error": error}, error))
 
     def phases(self) -> list[Phase]:
-        return [self.phase(source=self.replay(lookahead=self.model_steps + self.n_step))]
+        return [self.phase(source=self.replay(lookahead=self.imagined_steps + self.n_step))]
 
     def _root(self, latent: Tensor, observation: Nest) -> Node:
         player = torch.zeros(len(latent), dtype=torch.int64, device=latent.device)

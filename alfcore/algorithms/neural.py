@@ -3,13 +3,13 @@
 from collections.abc import Callable, Sequence
 from typing import Any
 
-import torch
 from torch import nn
 
-from alfcore import nest
+from alfcore import nest, ops
 from alfcore.algorithms.algorithm import Algorithm, UnsupportedSpecError
 from alfcore.networks import ObservationNormalizer, Percept
 from alfcore.networks.encoding import Encoders
+from alfcore.networks.heads import Heads
 from alfcore.networks.layers import Activation, mlp
 from alfcore.networks.memories import Memory
 from alfcore.options import Count, Fraction
@@ -17,6 +17,8 @@ from alfcore.steps import Experience, TimeStep
 
 
 class Neural(Algorithm):
+    """The options of networks, and what they read. A subclass extends `build`."""
+
     gamma: Fraction = 0.99
     """The discount factor."""
     hidden_sizes: Sequence[Count] = (64, 64)
@@ -52,18 +54,9 @@ class Neural(Algorithm):
         return Percept(self.normalizer(raw) if self.normalizer else raw, time_step.prev_action)
 
     def with_scalar_reward(self, time_step: TimeStep) -> TimeStep:
-        reward, rank = time_step.reward, time_step.step_type.ndim
-        if reward.ndim == rank and self.reward_weights is None:
-            return time_step
-        parts = reward.reshape(*reward.shape[:rank], -1)
-        weights = self.reward_weights or [1.0] * parts.shape[-1]
-        if len(weights) != parts.shape[-1]:
-            raise ValueError(
-                f"reward_weights has {len(weights)} entries, but the reward has {parts.shape[-1]}."
-            )
-        return time_step._replace(
-            reward=(parts * torch.tensor(weights, device=parts.device)).sum(-1)
-        )
+        """The step with the weighted sum of its vector reward, if it has one."""
+        reward = ops.scalar_reward(time_step.reward, time_step.step_type.ndim, self.reward_weights)
+        return time_step._replace(reward=reward)
 
     def encoder_options(self) -> dict[str, Any]:
         """The arguments of an `EncodingNetwork`."""
@@ -79,6 +72,11 @@ class Neural(Algorithm):
         """All that `part` does not hold, those of a subclass's own modules too."""
         held = set(part.parameters())
         return [parameter for parameter in self.parameters() if parameter not in held]
+
+    def require_density(self, heads: Heads) -> None:
+        if heads == "deterministic":
+            name = type(self).__name__
+            raise ValueError(f"heads='deterministic' has no density, which {name} needs.")
 
     def require_bounded_actions(self) -> None:
         self.require_actions(

@@ -79,7 +79,7 @@ class OffPolicy(Replaying):
 
     target_rate: Rate = 0.005
     """How far the target networks move towards the trained ones; 1 is a hard copy."""
-    target_period: Count = 1
+    target_every: Count = 1
     """Updates between those moves."""
     hindsight: Hindsight | None = None
     """Replay episodes with the goals that they achieved."""

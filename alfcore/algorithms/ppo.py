@@ -43,7 +43,7 @@ class PPO(ActorCritic):
     def policy_loss(self, experience: Experience, policy: Nest) -> LossInfo:
         targets = experience.extras
         log_ratio = compute_log_probability(policy, experience.action) - targets.log_prob
-        ratio = log_ratio.clamp_max(20).exp()  # an overflow would turn the gradient into NaN
+        ratio = ops.probability_ratio(log_ratio)
         losses = {"policy": ops.clipped_surrogate_loss(ratio, targets.advantage, self.clip)}
         if self.kl_weight:
             losses["kl"] = self.kl_weight * compute_kl(experience.rollout_info.policy, policy)

@@ -59,7 +59,7 @@ class QActor(OffPolicy):
         layers = mlp(sizes[0], sizes[1:], self.activation, gain=None)
         self.actor = Actor(encoder, layers, ActionHeads(sizes[-1], *specs, heads))
         self.critic = self.build_critic(members=self.critics)
-        self.target = Target(self.critic, self.target_rate, self.target_period)
+        self.target = Target(self.critic, self.target_rate, self.target_every)
         memories = encoder.state_spec, self.critic.encoder.state_spec
         self.state_spec, self.train_state_spec = State(*memories), TrainState(*memories, *memories)
 

@@ -52,11 +52,11 @@ class Replaying(Neural):
 
     def replay(self, **changes: Any) -> Replay:
         """The source that the options describe, with `changes`."""
-        names = ["batch_size", "priorities", "priority_alpha", "priority_beta", "frame_stacks"]
-        options = {n: getattr(self, n) for n in (*names, "data_share") if n in self.options}
-        options |= {"capacity": self.replay_size, "length": self.unroll_length}
+        names = ["priorities", "priority_alpha", "priority_beta", "data_share", "frame_stacks"]
+        names += ["batch_size", "unroll_length", "warmup_steps", "replay_size"]
+        options = {name: getattr(self, name) for name in names if name in self.options}
         options["updates_per_step"] = self.updates_per_step or (0.25 if self.memory else 1.0)
-        options |= {"warmup": self.warmup_steps, "lookahead": self.n_step}
+        options["lookahead"] = self.n_step
         return Replay(**options | (self.windows() if self.memory else {}) | changes)
 
     def windows(self) -> dict[str, Any]:

@@ -42,12 +42,9 @@ class REPS(ActorCritic):
 
     def values(self, experience: Experience, state: State) -> tuple[Tensor, Tensor, Nest]:
         """V of each step, what the TD error subtracts there, and the critic's memory."""
-        features, memory = self.features(experience.time_step, state)
+        features, memory = self.critic_features(experience.time_step, state)
         value = self.value_head(features)
         return value, value, memory
-
-    def features(self, steps: TimeStep, state: State) -> tuple[Tensor, Nest]:
-        return self.critic(self.percept(steps), state.critic, steps.is_first())  # type: ignore[misc]
 
     def train_step(self, experience: Experience, state: State) -> AlgStep:
         """The dual."""
@@ -72,11 +69,6 @@ class REPS(ActorCritic):
     def preference(self, steps: TimeStep, value: Tensor, baseline: Tensor) -> Tensor:
         reward, onwards = self._outcome(steps, value)
         return reward + onwards - baseline
-
-    def policy_step(self, experience: Experience, state: State) -> AlgStep:
-        steps = experience.time_step
-        policy, memory = self.actor(self.percept(steps), state.actor, steps.is_first())
-        return AlgStep((), state._replace(actor=memory), self.policy_loss(experience, policy))
 
     def policy_loss(self, experience: Experience, policy: Nest) -> LossInfo:
         # The weight 1 of the old policy is taken exactly, as a divergence, and not from samples.
@@ -126,12 +118,12 @@ class QREPS(REPS):
 
     def estimate(self, time_step: TimeStep, state: State) -> tuple[Estimates, State]:
         policy, actor = self.actor(self.percept(time_step), state.actor, time_step.is_first())
-        features, critic = self.features(time_step, state)
+        features, critic = self.critic_features(time_step, state)
         estimates = Estimates(policy, self.soft_value(features, policy))
         return estimates, state._replace(actor=actor, critic=critic)
 
     def values(self, experience: Experience, state: State) -> tuple[Tensor, Tensor, Nest]:
-        features, memory = self.features(experience.time_step, state)
+        features, memory = self.critic_features(experience.time_step, state)
         [q] = self.q.of(features, clip_to_spec(experience.action, self.action_spec))
         return self.soft_value(features, experience.rollout_info.policy), q, memory
 

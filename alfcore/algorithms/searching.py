@@ -7,7 +7,7 @@ from typing import Any, ClassVar, Literal, NamedTuple, TypeAlias
 import torch
 from torch import Tensor
 
-from alfcore import nest, search
+from alfcore import nest, ops, search
 from alfcore.algorithms.algorithm import Algorithm, NeedsModelError
 from alfcore.algorithms.checks import require_same_specs
 from alfcore.distributions import compute_log_probability
@@ -165,6 +165,5 @@ def follow_rules(
 ) -> tuple[Nest, dict[str, Tensor]]:
     """The next state, and the fields of its `Node` that the rules decide."""
     state, reward, terminated = rules.step(state, action)
-    parts = reward.float().reshape(len(reward), -1)
-    total = (parts * parts.new_tensor(weights) if weights else parts).sum(1)
+    total = ops.scalar_reward(reward.float(), 1, weights)
     return state, {"reward": total, "terminated": terminated, "player": rules.player(state)}

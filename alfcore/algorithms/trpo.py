@@ -1,11 +1,11 @@
 """Trust region policy optimisation (Schulman et al. 2015)."""
 
 from alfcore import ops
-from alfcore.algorithms.actor_critic import ActorCritic, Estimates, State
+from alfcore.algorithms.actor_critic import ActorCritic, Estimates
 from alfcore.distributions import compute_entropy, compute_kl, compute_log_probability
 from alfcore.nest import Nest
 from alfcore.options import Count, NonNegative, Positive
-from alfcore.steps import AlgStep, Experience, LossInfo
+from alfcore.steps import Experience, LossInfo
 from alfcore.updates import Phase, Rollout, TrustRegion, Update
 
 
@@ -32,15 +32,11 @@ class TRPO(ActorCritic):
             raise ValueError("share_features would let the critic move TRPO's policy. Use PPO.")
         super().build()
 
-    def policy_step(self, experience: Experience, state: State) -> AlgStep:
-        steps = experience.time_step
-        policy, memory = self.actor(self.percept(steps), state.actor, steps.is_first())
-        return AlgStep((), state._replace(actor=memory), self.policy_loss(experience, policy))
-
     def policy_loss(self, experience: Experience, policy: Nest) -> LossInfo:
         targets, entropy = experience.extras, compute_entropy(policy)
         log_ratio = compute_log_probability(policy, experience.action) - targets.log_prob
-        gain = log_ratio.clamp_max(20).exp() * ops.standardize(targets.advantage, experience.valid)
+        advantage = ops.standardize(targets.advantage, experience.valid)
+        gain = ops.probability_ratio(log_ratio) * advantage
         kl = compute_kl(experience.rollout_info.policy, policy)
         losses = {"policy": -gain, "entropy": -self.entropy_weight * entropy}
         return LossInfo(losses, {"kl": kl, "entropy": entropy})

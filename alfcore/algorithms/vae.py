@@ -85,7 +85,7 @@ class MemoryBasedPredictor(VAE):
     """The latents that the memory holds."""
     read_keys: Count = 2
     """How many are looked up at each step."""
-    return_lambda: Fraction = 0.8
+    td_lambda: Fraction = 0.8
     """The lambda of the returns that are decoded."""
     value_limit: Positive = 2000.0
     """The largest return or reward, in size, that can be decoded."""
@@ -116,7 +116,7 @@ class MemoryBasedPredictor(VAE):
         action = self.action_encoder(steps.prev_action)[0].roll(-1, 0)
         after = self.after_action(torch.cat([belief.latent, action], -1))
         terms = steps.reward, self.value_head(before), steps.step_type, steps.discount
-        returns = ops.td_lambda_return(*terms, self.gamma, self.return_lambda)
+        returns = ops.td_lambda_return(*terms, self.gamma, self.td_lambda)
         losses = {
             "reward": self.reward_head.loss(after, steps.reward.roll(-1, 0)),
             "value": self.value_head.loss(before, returns),

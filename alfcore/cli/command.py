@@ -3,17 +3,16 @@
 import os
 import shlex
 import sys
-import traceback
 import warnings
 from collections.abc import Sequence
-from importlib.metadata import version
-from pathlib import Path
 from typing import Any
 
 import gymnasium
 
+from alfcore import __version__
 from alfcore.cli import saved, train
 from alfcore.options import suggest
+from alfcore.storage.forms import is_deliberate
 from alfcore.training.saving.references import NeedsCodeError
 
 _COMMANDS = {
@@ -25,7 +24,6 @@ _COMMANDS = {
     "plot": saved.plot,
     "export": saved.export,
 }
-_PACKAGE = Path(__file__).parent.parent
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
@@ -34,7 +32,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     if os.getcwd() not in sys.path:  # as `python -m` has it, so that "module:factory" is found
         sys.path.insert(0, os.getcwd())
     if name == "--version":
-        print(f"alfcore {version('alfcore')}")
+        print(f"alfcore {__version__}")
         return 0
     if name in ("", "-h", "--help"):
         print("usage: alfcore [--version] COMMAND ...\n\ncommands:")
@@ -70,9 +68,5 @@ def _show_warning(message: Warning | str, *_: Any, **__: Any) -> None:
 
 def _explains_itself(error: Exception) -> bool:
     """Whether this is a message for the user, and not a fault in code that needs its traceback."""
-    if isinstance(error, gymnasium.error.Error | ModuleNotFoundError | OSError):
-        return True
-    origin = traceback.extract_tb(error.__traceback__)[-1]
-    return Path(origin.filename).is_relative_to(_PACKAGE) and (origin.line or "").startswith(
-        "raise"
-    )
+    is_from_outside = isinstance(error, gymnasium.error.Error | ModuleNotFoundError | OSError)
+    return is_from_outside or is_deliberate(error)

@@ -1,13 +1,23 @@
 """TOML files of options."""
 
 import codecs
+import contextlib
+import re
 import tomllib
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 from alfcore.cli.flags import read_value
+from alfcore.nest.structure import MAX_DEPTH, require_depth
 from alfcore.options import Option, suggest
+from alfcore.storage.files import read_at_most
+
+_MAX_BYTES = 1_000_000
+# tomllib's time grows with the square of a key's parts.
+_DEEP_KEY = re.compile(
+    rf"""(?<![\w-])(([\w-]++|"[^"\n]*"|'[^'\n]*')\s*+\.\s*+){{{MAX_DEPTH + 1}}}"""
+)
 
 
 class ConfigFile:
@@ -19,7 +29,7 @@ def read_config(path: Path, known: Mapping[str, Option], sections: Sequence[str]
     """The checked options of a file. They may stand at the top, or in one of `sections`."""
     options: dict[str, Any] = {}
     try:
-        for key, value in tomllib.loads(_text(path.read_bytes())).items():
+        for key, value in _parse(_text(read_at_most(path, _MAX_BYTES))).items():
             is_section = key in sections and isinstance(value, dict)
             for written, item in value.items() if is_section else [(key, value)]:
                 name = written.replace("-", "_")
@@ -29,9 +39,17 @@ def read_config(path: Path, known: Mapping[str, Option], sections: Sequence[str]
                 if name in options:
                     raise ValueError(f"{name} is given twice.")
                 options[name] = read_value(name, item, known[name].annotation)
-    except (ValueError, RecursionError) as error:
+    except ValueError as error:
         raise ValueError(f"{path}: {error}") from None
     return options
+
+
+def _parse(text: str) -> dict[str, Any]:
+    if not _DEEP_KEY.search(text):
+        with contextlib.suppress(RecursionError):
+            require_depth(table := tomllib.loads(text), "It")
+            return table
+    raise ValueError(f"It is nested more than {MAX_DEPTH} levels deep.")
 
 
 def _text(data: bytes) -> str:

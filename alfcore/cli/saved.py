@@ -40,7 +40,7 @@ class RecordOptions(EpisodeOptions):
 def resume(arguments: Sequence[str]) -> int:
     """Continue a run, and print its evaluation."""
     own = ["run_dir", "steps", "checkpoint", "allow_import"]
-    kept = ["algorithm", "env", "agent", "eval_env", "callbacks", "resume", "seed"]
+    kept = ["algorithm", "env", "eval_env", "callbacks", "resume", "seed"]
     flags = parse(
         "resume",
         "Continue a run. Options that are not given stay as the run has them.",
@@ -60,7 +60,7 @@ def resume(arguments: Sequence[str]) -> int:
 def evaluate(arguments: Sequence[str]) -> int:
     """Measure the policy of a run."""
     with _playing("eval", evaluate, EvalOptions, arguments) as (options, saved, env, acting):
-        result = training.evaluate(saved.agent(to_act=True), env, **acting)
+        result = training.evaluate(saved.algorithm(to_act=True), env, **acting)
     names = ("mean_return", "std_return", "mean_length", "returns", "lengths", "capped", "metrics")
     fields = {name: getattr(result, name) for name in names}
     fields |= {"episodes": options.episodes, "steps": saved.steps}
@@ -71,7 +71,7 @@ def evaluate(arguments: Sequence[str]) -> int:
 def record(arguments: Sequence[str]) -> int:
     """Keep episodes of a run's policy as a dataset."""
     with _playing("record", record, RecordOptions, arguments) as (options, saved, env, acting):
-        data = training.record(saved.agent(to_act=True), env, out=options.out, **acting)
+        data = training.record(saved.algorithm(to_act=True), env, out=options.out, **acting)
     print(f"{data} in {options.out}, mean return {data.returns.mean():.2f}")
     return 0
 
@@ -84,8 +84,8 @@ def play(arguments: Sequence[str]) -> int:
 
 def plot(arguments: Sequence[str]) -> int:
     """Draw learning curves, with bands over seeds."""
-    runs = positional("RUN ...", "Run directories.", tuple[str, ...])
-    _call("plot", training.plot, arguments, {"out": "curves.png"}, runs=runs)
+    run_dirs = positional("RUN ...", "Run directories.", tuple[str, ...])
+    _call("plot", training.plot, arguments, {"out": "curves.png"}, run_dirs=run_dirs)
     return 0
 
 

@@ -16,7 +16,7 @@ from alfcore.data.stores import Array, Store
 from alfcore.nest import Nest
 from alfcore.options import Count, check_option
 from alfcore.specs import clip_to_spec
-from alfcore.specs.spaces import tensor_spec_from_gym_space
+from alfcore.specs.spaces import observation_spec_of, tensor_spec_from_gym_space
 from alfcore.specs.values import require_tensor_specs
 from alfcore.steps import Experience, StepType, TimeStep
 from alfcore.steps.experience import RECORDED
@@ -158,35 +158,35 @@ class Dataset:
         table = self._contents.table[chosen]
         return Dataset(self._contents._replace(table=table, fingerprint=mark, folder=None))
 
-    def shard(self, rank: int, size: int) -> "Dataset":
-        """One of `size` parts, which together hold each episode once."""
-        if not 0 <= rank < size <= len(self):
-            raise ValueError(f"{len(self)} episodes have no shard {rank} of {size}.")
-        return self.select(slice(rank, None, size))
+    def shard(self, rank: int, ranks: int) -> "Dataset":
+        """One of `ranks` parts, which together hold each episode once."""
+        if not 0 <= rank < ranks <= len(self):
+            raise ValueError(f"{len(self)} episodes have no shard {rank} of {ranks}.")
+        return self.select(slice(rank, None, ranks))
 
     def batches(
-        self, size: int, window: int | None = 1, *, shuffle: bool = True, seed: Seed = None
+        self, batch_size: int, window: int | None = 1, *, shuffle: bool = True, seed: Seed = None
     ) -> Iterator[Experience]:
-        """One epoch: every step once, in batches `[window + 1, size]`. The last may be smaller.
+        """One epoch: every step once, in batches `[window + 1, batch_size]` or smaller.
 
         Episodes are cut into pieces of `window` steps, or with `None` stay whole. A short piece is
         padded with its own LAST step, and `valid` is false there.
         """
-        size = check_option("size", size, Count)
+        batch_size = check_option("batch_size", batch_size, Count)
         piece = check_option("window", window, Count | None) or int(self.lengths.max())
         edges = np.concatenate([[0], np.cumsum(-(-self.lengths // piece))])
         order = np.random.default_rng(seed).permutation(edges[-1]) if shuffle else range(edges[-1])
-        for first in range(0, len(order), size):
-            pieces = np.asarray(order[first : first + size])
+        for first in range(0, len(order), batch_size):
+            pieces = np.asarray(order[first : first + batch_size])
             episodes = edges.searchsorted(pieces, "right") - 1
             steps = window or self.lengths[episodes].max()
             yield self.windows((pieces - edges[episodes]) * piece, episodes, steps)
 
-    def sample(self, size: int, window: int = 1, *, seed: Seed = None) -> Experience:
-        """Random windows, `[window + 1, size]`, in which every step is as likely to be valid."""
+    def sample(self, batch_size: int, window: int = 1, *, seed: Seed = None) -> Experience:
+        """Random windows, `[window + 1, batch_size]`, in which all steps are equally likely."""
         window = check_option("window", window, Count)
         edges = self.window_edges(window)
-        numbers = np.random.default_rng(seed).integers(edges[-1], size=size)
+        numbers = np.random.default_rng(seed).integers(edges[-1], size=batch_size)
         episodes = edges.searchsorted(numbers, "right") - 1
         return self.windows(numbers - edges[episodes] + 1 - window, episodes, window)
 
@@ -213,11 +213,11 @@ class Dataset:
         return store.read(self._contents.table[episodes, 0] + rows, np.zeros_like(episodes))
 
     def annotate(
-        self, name: str, function: Callable[[Experience], Nest], size: int = 16
+        self, name: str, function: Callable[[Experience], Nest], batch_size: int = 16
     ) -> "Dataset":
         """A dataset whose batches also hold `function`'s results, as `extras[name]`.
 
-        It maps `size` whole episodes, `[T + 1, size]`, to a nest with those dimensions. Two names
+        It maps whole episodes, `[T + 1, batch_size]`, to a nest with those dimensions. Two names
         are special: "state" is the batches' `state`; and "reward" is their reward, and moves the
         original to `extras["original_reward"]`.
         """
@@ -225,7 +225,7 @@ class Dataset:
         is_in_order = (np.diff(self._contents.table[:, 0]) > 0).all()
         source = self if has_all_rows and is_in_order else self._copy(None)
         with ColumnWriter(None) as writer, torch.no_grad():
-            for batch in source.batches(size, None, shuffle=False):
+            for batch in source.batches(batch_size, None, shuffle=False):
                 added = nest.tensor_to_array(function(batch))
                 for path, leaf in nest.flatten_with_path({name: added}):
                     if np.shape(leaf)[:2] != batch.valid.shape:
@@ -292,6 +292,6 @@ def _cast(values: Nest, specs: Nest) -> Nest:
 
 def _spec(given: Any, name: str) -> Nest:
     if isinstance(given, gymnasium.Space):
-        return tensor_spec_from_gym_space(given, round_inwards=name == "action_spec")
+        return (tensor_spec_from_gym_space if name == "action_spec" else observation_spec_of)(given)
     require_tensor_specs(given, name)
     return given

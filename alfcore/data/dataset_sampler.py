@@ -24,7 +24,7 @@ class DatasetSampler:
         lookahead: int = 1,
         whole_episodes: bool = False,
         priorities: Literal["proportional", "rank"] | None = None,
-        alpha: float = 0.6,
+        priority_alpha: float = 0.6,
     ) -> None:
         self.dataset, self.burn_in, self._lookahead = dataset, burn_in, lookahead
         self.window = max(window, room_for(dataset.lengths.max())) if whole_episodes else window
@@ -32,15 +32,23 @@ class DatasetSampler:
             np.arange(len(dataset) + 1) if whole_episodes else dataset.window_edges(window)
         )
         self._earliest = 0 if whole_episodes else 1 - window
-        self._priorities = priorities and Priorities(int(self._edges[-1]), priorities, alpha)
-        self._layout = [dataset.fingerprint, self._earliest, whole_episodes, priorities, alpha]
+        self._priorities = priorities and Priorities(
+            int(self._edges[-1]), priorities, priority_alpha
+        )
+        self._layout = [
+            dataset.fingerprint,
+            self._earliest,
+            whole_episodes,
+            priorities,
+            priority_alpha,
+        ]
         if self._priorities:
             self._priorities.add(np.arange(self._edges[-1]))
 
-    def draw(self, count: int, random: np.random.Generator, beta: float = 1.0) -> Draw:
+    def draw(self, count: int, random: np.random.Generator, priority_beta: float = 1.0) -> Draw:
         if self._priorities:
             numbers = self._priorities.draw(count, random)
-            weights = self._priorities.weights(numbers, beta)
+            weights = self._priorities.weights(numbers, priority_beta)
         else:
             numbers, weights = random.integers(self._edges[-1], size=count), np.ones(count)
         episodes = self._edges.searchsorted(numbers, "right") - 1

@@ -9,14 +9,18 @@ from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
+from alfcore import nest
 from alfcore.data.columns import Columns, ColumnWriter, read_columns
 from alfcore.data.episodes import Checker, Episode, ending
 from alfcore.data.stores import Array
 from alfcore.nest import Nest
 from alfcore.specs import spec_from_json, spec_to_json
+from alfcore.specs.values import outer_shape, require_tensor_specs
 from alfcore.storage import UnreadableFileError, files
+from alfcore.storage.forms import require_like
 
 MANIFEST = "dataset.safetensors"
+_FORM = {"episodes": np.empty(0), "specs": "", "fingerprint": "", "notes": {}, "metadata": {}}
 Place: TypeAlias = str | PathLike[str]
 
 
@@ -94,23 +98,43 @@ def read(place: Place, verify: bool) -> Contents:
         raise FileNotFoundError(f"There is no dataset in {str(place)!r}{unfinished}.")
     manifest = files.load(folder / MANIFEST)
     try:
-        table = manifest["episodes"]
+        require_like(manifest, _FORM)
+        table = manifest["episodes"].astype(np.int64, casting="safe")
         rows = np.cumsum(table[:, 1] + 1)
-        if table.shape[1:] != (4,) or (table[:, 1] < 1).any() or (table[1:, 0] != rows[:-1]).any():
+        if (
+            table.shape[1:] != (4,)
+            or (table[:, 1] < 1).any()
+            or (table[:, 0] != [0, *rows[:-1]]).any()
+        ):
             raise ValueError("its episodes do not lie end to end")
         columns = read_columns(folder, manifest["columns"], int(rows[-1]), verify)
         seen, done = spec_from_json(manifest["specs"])
+        _require_fitting(columns.arrays, seen, done)
+        if not np.isin(table[:, 2:], (0, 1)).all():
+            raise ValueError("the flags of its episodes are not true or false")
         rest = manifest["notes"], manifest["metadata"], manifest["fingerprint"]
+        require_like(list(rest[0].values()), [{}] * len(rest[0]), "notes")
         return Contents(seen, done, columns, table, *rest, folder)
     except UnreadableFileError:
         raise
     except (LookupError, TypeError, ValueError, AttributeError) as error:
-        raise UnreadableFileError(f"{folder / MANIFEST} describes no dataset: {error!r}.") from None
+        raise UnreadableFileError(
+            f"{folder / MANIFEST} describes no dataset: {error!r:.300}."
+        ) from None
 
 
 def digest(*parts: str | Array) -> str:
     data = (part.encode() if isinstance(part, str) else part.tobytes() for part in parts)
     return hashlib.sha256(b" ".join(data)).hexdigest()[:16]
+
+
+def _require_fitting(arrays: Nest, observation_spec: Nest, action_spec: Nest) -> None:
+    require_like(arrays, {"rewards": np.empty(0), "infos": {}, "annotations": {}}, "columns")
+    for name, spec in {"observations": observation_spec, "actions": action_spec}.items():
+        require_tensor_specs(spec, name)
+        rows = nest.array_to_tensor(nest.index(arrays[name], slice(1)))
+        if outer_shape(rows, spec, name) != (1,):
+            raise ValueError(f"its {name} do not have the shapes of their specs")
 
 
 def _vacant(folder: Path) -> Path:

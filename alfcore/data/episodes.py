@@ -2,7 +2,7 @@
 
 import itertools
 import warnings
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -11,9 +11,10 @@ import torch
 from alfcore import nest
 from alfcore.data.stores import Array
 from alfcore.nest import Nest
-from alfcore.nest.structure import children, join_path, with_children
+from alfcore.nest.structure import children, join_path, require_depth, with_children
 from alfcore.specs import ActionMasks, BoundedTensorSpec, TensorSpec
 from alfcore.specs.tensor_spec import numpy_dtype
+from alfcore.specs.text import TEXT_SPEC, encode_text
 from alfcore.specs.values import clipped_zeros
 
 
@@ -46,6 +47,7 @@ class Checker:
         self._no_action = nest.tensor_to_array(clipped_zeros(action_spec, 1))
 
     def rows(self, episode: Episode) -> dict[str, Nest]:
+        require_depth(episode.infos, "its info", parts=_entries)
         rewards = _numbers(episode.rewards, "rewards")
         if not rewards.ndim or not len(rewards):
             raise ValueError(f"it needs a reward for each of its steps, but has {rewards.tolist()}")
@@ -156,6 +158,8 @@ def _fitted(value: Nest, spec: Nest, name: str, steps: int, extra: int) -> Nest:
 
 
 def _leaf(value: Any, spec: TensorSpec, name: str, steps: int, rows: int) -> Array:
+    if spec == TEXT_SPEC and np.iterable(value) and all(isinstance(row, str) for row in value):
+        value = np.array(list(map(encode_text, value)))
     array = _numbers(value, name)
     if array.shape != (rows, *spec.shape):
         hint = ". Add the final one" if array.shape == (steps, *spec.shape) else ""
@@ -174,6 +178,10 @@ def _leaf(value: Any, spec: TensorSpec, name: str, steps: int, rows: int) -> Arr
         fits &= (cast >= spec.minimum) & (cast <= spec.maximum)
     _require_all(fits, array, name, f"inside {spec}")
     return array
+
+
+def _entries(value: Any) -> Iterable[Any]:
+    return value.values() if isinstance(value, Mapping) else ()
 
 
 def _infos(value: Nest, name: str, steps: int) -> Nest:

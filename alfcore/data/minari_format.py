@@ -17,7 +17,13 @@ from alfcore.data.episodes import Episode
 from alfcore.extras import require
 from alfcore.nest import Nest
 from alfcore.nest.structure import join_path
-from alfcore.specs.spaces import gym_space_from_tensor_spec, tensor_spec_from_gym_space
+from alfcore.specs.spaces import (
+    gym_space_from_tensor_spec,
+    is_text,
+    leaf_spaces,
+    observation_spec_of,
+    tensor_spec_from_gym_space,
+)
 
 PREFIX = "minari:"
 """Stands before an id where a path is expected."""
@@ -36,13 +42,12 @@ def read(source: Any, path: Place | None, drop: Sequence[str]) -> Contents:
         raise ValueError(f"drop takes paths under 'observations' or 'infos', not {odd[0]!r}.")
     hidden = [name.partition(".")[2] for name in drop if name.startswith("observations.")]
     try:
-        seen = tensor_spec_from_gym_space(
-            source.observation_space, drop=hidden, round_inwards=False
-        )
+        seen = observation_spec_of(source.observation_space, hidden)
     except TypeError as error:
         raise TypeError(str(error).replace("drop=['", "drop=['observations.")) from None
     raw = source.storage.read_raw_metadata(source.storage.data_path)
-    stale = _DERIVED | ({"observation_space", "env_spec", "eval_env_spec"} if hidden else set())
+    is_changed = hidden or any(map(is_text, nest.flatten(leaf_spaces(source.observation_space))))
+    stale = _DERIVED | ({"observation_space", "env_spec", "eval_env_spec"} if is_changed else set())
     metadata = {"minari": {key: value for key, value in raw.items() if key not in stale}}
     notes = source.storage.get_episode_metadata(source.episode_indices)
     specs = seen, tensor_spec_from_gym_space(source.action_space)

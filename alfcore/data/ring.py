@@ -31,7 +31,7 @@ class Ring:
     the first that was ever written. The first `add` settles the layout and allocates.
 
     Args:
-        capacity: Steps over all columns. By default a million, or as many as fit in 2 GB.
+        replay_size: Steps over all columns. By default a million, or as many as fit in 2 GB.
         state_stride: Keep the state of every so many rows, where windows then start. With `None`
             it is not kept, and windows start from zeros.
         frame_stacks: By observation path, the axis along which a leaf stacks its latest frames.
@@ -40,12 +40,12 @@ class Ring:
     @checked
     def __init__(
         self,
-        capacity: Count | None = None,
+        replay_size: Count | None = None,
         *,
         state_stride: Count | None = 1,
         frame_stacks: Mapping[str, int] | None = None,
     ) -> None:
-        self.capacity, self.state_stride = capacity, state_stride
+        self.replay_size, self.state_stride = replay_size, state_stride
         self._frame_stacks = dict(frame_stacks or {})
         self.width = self.height = self.stop = 0
         """The columns; the rows that fit; and one more than the newest row."""
@@ -136,9 +136,9 @@ class Ring:
         self._state_like = [leaf[:1].copy() for leaf in _arrays(state)]
         leaves = _arrays(parts)
         self._shapes = [leaf.shape[1:] for leaf in (*leaves, *self._state_like)]
-        self.width, capacity = leaves[0].shape[1], self.capacity
-        self._lay_out(leaves, capacity or _USUAL_STEPS)
-        if capacity is None and self.nbytes > _USUAL_BYTES:
+        self.width, replay_size = leaves[0].shape[1], self.replay_size
+        self._lay_out(leaves, replay_size or _USUAL_STEPS)
+        if replay_size is None and self.nbytes > _USUAL_BYTES:
             self._lay_out(leaves, _USUAL_STEPS * _USUAL_BYTES // self.nbytes)
         if (needed := self.nbytes) > (memory := _memory()):
             steps, self._stores, self._states = self.height * self.width, [], []
@@ -179,8 +179,8 @@ class Ring:
     def _layout(self) -> list[Any]:
         return [self._shapes, self._paths, self.state_stride, self._frame_stacks]
 
-    def _lay_out(self, leaves: list[Array], capacity: int) -> None:
-        self.height = max(capacity // self.width, 2)
+    def _lay_out(self, leaves: list[Array], replay_size: int) -> None:
+        self.height = max(replay_size // self.width, 2)
         for path in self._frame_stacks:
             if _observation_path(path) not in self._paths:
                 known = [path for path, _ in nest.flatten_with_path(self._observation)]

@@ -39,7 +39,7 @@ class Sampler:
         whole_episodes: Each window is one episode that has ended, padded with its LAST step.
             `window` grows to hold the longest.
         priorities: Draw windows by priority, and not uniformly.
-        alpha: The exponent of the priorities.
+        priority_alpha: The exponent of the priorities.
     """
 
     @checked
@@ -52,7 +52,7 @@ class Sampler:
         lookahead: Count = 1,
         whole_episodes: bool = False,
         priorities: Literal["proportional", "rank"] | None = None,
-        alpha: NonNegative = 0.6,
+        priority_alpha: NonNegative = 0.6,
     ) -> None:
         self._stride = ring.state_stride or 1
         if whole_episodes and (burn_in or self._stride > 1):
@@ -60,7 +60,7 @@ class Sampler:
         self.ring, self.burn_in, self.window = ring, burn_in, window
         self._lookahead = lookahead
         self._whole_episodes, self.is_prioritized = whole_episodes, priorities is not None
-        self._settings = (priorities, alpha) if priorities else ("proportional", 0.0)
+        self._settings = (priorities, priority_alpha) if priorities else ("proportional", 0.0)
         # Where most rows start no window, equal priorities find the few that do.
         self._has_tree = self.is_prioritized or whole_episodes
         self._priorities: Priorities | None = None
@@ -69,8 +69,10 @@ class Sampler:
         self._settled = self._surveyed = 0
         """All episodes that start before the first of these rows ended before the second."""
 
-    def draw(self, count: int, random: np.random.Generator, beta: float = 1.0) -> Draw | None:
-        """Choose windows, or `None` if the ring has none yet. `beta` sets their weights."""
+    def draw(
+        self, count: int, random: np.random.Generator, priority_beta: float = 1.0
+    ) -> Draw | None:
+        """Choose windows, or `None` if the ring has none yet. `priority_beta` weighs them."""
         starts, width = self._starts(), self.ring.width
         if not starts:
             return None
@@ -81,7 +83,9 @@ class Sampler:
             slots = priorities.draw(count, random)
             slots = slots if self.is_prioritized else random.permutation(slots)  # they come sorted
             rows = starts[0] + (slots // width - starts[0]) % self.ring.height
-            return Draw(rows, slots % width, priorities.weights(slots, beta).astype(np.float32))
+            return Draw(
+                rows, slots % width, priorities.weights(slots, priority_beta).astype(np.float32)
+            )
         chosen = np.zeros(0, np.int64)
         while len(chosen) < count:
             places = random.integers(len(starts) * width, size=count + count // 4 + 8)

@@ -16,7 +16,7 @@ from alfcore.nest import Nest
 from alfcore.nest.structure import packer
 from alfcore.options import Fraction
 from alfcore.specs import TensorSpec
-from alfcore.specs.spaces import leaf_spaces, tensor_spec_from_gym_space
+from alfcore.specs.spaces import leaf_spaces, observation_spec_of, tensor_spec_from_gym_space
 from alfcore.specs.tensor_spec import numpy_dtype
 from alfcore.steps import StepType, TimeStep, time_step_spec
 
@@ -34,7 +34,7 @@ class GymOptions:
     mask_from_info: bool = False
     """Lift info["action_mask"] into the observation."""
     drop: Sequence[str] = ()
-    """Paths of observation leaves to leave out, such as text."""
+    """Paths of observation leaves to leave out."""
     replay_on_resume: bool = False
     """Resume an episode by playing its actions again. For simulators without a state_dict."""
 
@@ -54,9 +54,7 @@ class Spaces(NamedTuple):
 
     def spec(self, options: GymOptions) -> TimeStep:
         action = tensor_spec_from_gym_space(self.action)
-        observation = tensor_spec_from_gym_space(
-            self.observation, drop=options.drop, round_inwards=False
-        )
+        observation = observation_spec_of(self.observation, options.drop)
         if options.mask_from_info:
             observation = add_mask_spec(observation, action)
         keys = options.info_keys

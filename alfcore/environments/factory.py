@@ -35,7 +35,7 @@ def make_env(
     env_kwargs: Mapping[str, Any] | None = None,
     wrappers: Sequence[str | Callable[..., Any]] = (),
     max_episode_steps: Count | None = None,
-    timeout: Positive = 120.0,
+    worker_timeout: Positive = 120.0,
     start_method: Literal["fork", "forkserver", "spawn"] | None = None,
     **options: Annotated[Any, GymOptions],
 ) -> AlfEnvironment:
@@ -51,7 +51,7 @@ def make_env(
         env_kwargs: Arguments for the environment's constructor.
         wrappers: Gymnasium wrappers for each copy, innermost first: callables or "module:Wrapper".
         max_episode_steps: Truncate episodes after this many steps, in place of an id's own limit.
-        timeout: Seconds that a worker may take over a step.
+        worker_timeout: Seconds that a worker may take over a step.
         start_method: How worker processes are started; by default as the platform does.
         options: See `GymOptions`.
     """
@@ -68,7 +68,12 @@ def make_env(
     made: AlfEnvironment
     if workers:
         made = ParallelAlfEnvironment(
-            [build] * num_envs, workers, seed, timeout=timeout, start_method=start_method, **options
+            [build] * num_envs,
+            workers,
+            seed,
+            worker_timeout=worker_timeout,
+            start_method=start_method,
+            **options,
         )
     elif isinstance(first := build(), FunctionalEnvironment):
         _refuse_gym_options(first, options)

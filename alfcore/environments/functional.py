@@ -39,7 +39,7 @@ class FunctionalEnvironment(nn.Module, abc.ABC):
     observation_spec: Nest
     action_spec: Nest
     reward_spec: TensorSpec = SCALAR_REWARD
-    info_spec: Nest = ()
+    env_info_spec: Nest = ()
     max_episode_steps: int | None = None
     players: int = 1
     """With 2 it is a zero-sum game, which defines `player`. A reward is the mover's."""
@@ -75,8 +75,8 @@ class FunctionalEnvironment(nn.Module, abc.ABC):
         leaf = nest.flatten(state)[0]
         return torch.zeros(len(leaf), dtype=torch.int64, device=leaf.device)
 
-    def info(self, state: Nest) -> Nest:
-        """The `env_info` of a step, which fits `info_spec`."""
+    def env_info(self, state: Nest) -> Nest:
+        """The `env_info` of a step, which fits `env_info_spec`."""
         return ()
 
     def state_from(self, observation: Nest) -> Nest:
@@ -110,8 +110,8 @@ class FunctionalBatch(AlfEnvironment):
     ) -> None:
         specs = rules.observation_spec, rules.action_spec, rules.reward_spec
         self.players = check_option("players", rules.players, Literal[1, 2])
-        info_spec = self._with_player(rules.info_spec, lambda: _PLAYER_SPEC)
-        super().__init__(*specs, info_spec, batch_size=batch_size, seed=seed)
+        env_info_spec = self._with_player(rules.env_info_spec, lambda: _PLAYER_SPEC)
+        super().__init__(*specs, env_info_spec, batch_size=batch_size, seed=seed)
         self.rules, self._limit = rules, max_episode_steps or rules.max_episode_steps
         self._reader = ObservationReader(rules.observation_spec, rules.action_spec)
         self._noise = RandomState(rules.device, torch.Generator().seed())
@@ -187,7 +187,7 @@ class FunctionalBatch(AlfEnvironment):
             observation=self.rules.observe(world.state),
             env_id=torch.arange(self.batch_size, dtype=torch.int32, device=self.rules.device),
             env_info=self._with_player(
-                self.rules.info(world.state), lambda: self.rules.player(world.state).long()
+                self.rules.env_info(world.state), lambda: self.rules.player(world.state).long()
             ),
         )
 

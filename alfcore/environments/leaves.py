@@ -16,6 +16,7 @@ from alfcore.nest.structure import children, is_namedtuple, join_path
 from alfcore.specs import ActionMasks, BoundedTensorSpec, TensorSpec
 from alfcore.specs.masks import ACTION_MASK, choices_per_element
 from alfcore.specs.tensor_spec import numpy_dtype
+from alfcore.specs.text import TEXT_SPEC, encode_text
 from alfcore.steps import StepType
 
 # Up to this many numbers, Python checks them sooner than numpy gets started.
@@ -45,6 +46,8 @@ class Leaf(NamedTuple):
 
     def write(self, array: NDArray[Any], row: int, value: Any) -> None:
         """Copy and cast one environment's value into a batch. It never broadcasts."""
+        if isinstance(value, str) and self.spec == TEXT_SPEC:
+            value = encode_text(value)
         try:
             given = np.asarray(value)
             if given.shape == self.shape:

@@ -51,7 +51,7 @@ class ParallelAlfEnvironment(DrivenEnvironment):
         factories: Each builds one environment, in its worker. Lambdas are fine.
         workers: The number of processes.
         seed: Environment i is seeded with `seed + i`.
-        timeout: Seconds that a step may take. Starting a worker may take a minute more.
+        worker_timeout: Seconds that a step may take. Starting a worker may take a minute more.
         start_method: That of `multiprocessing`; by default the platform's.
         options: See `GymOptions`.
     """
@@ -62,15 +62,15 @@ class ParallelAlfEnvironment(DrivenEnvironment):
         workers: int = 2,
         seed: int | None = None,
         *,
-        timeout: float = 120.0,
+        worker_timeout: float = 120.0,
         start_method: str | None = None,
         **options: Annotated[Any, GymOptions],
     ) -> None:
         if check_option("workers", workers, Count) > len(factories):
             raise ValueError(f"workers is {workers}, more than the {len(factories)} environments.")
         settings = GymOptions(**resolve_options(GymOptions, options))
-        timeout = check_option("timeout", timeout, Positive)
-        super().__init__(_Pool(factories, workers, settings, timeout, start_method), seed)
+        worker_timeout = check_option("worker_timeout", worker_timeout, Positive)
+        super().__init__(_Pool(factories, workers, settings, worker_timeout, start_method), seed)
         self.workers = workers
 
 
@@ -192,7 +192,9 @@ def _reply(worker: _Worker, deadline: float, timeout: float) -> Any:
         raise WorkerError(f"{worker} died with exit code {process.exitcode}.") from None
     failure, result = reply or ("", None)
     if hangs:
-        raise WorkerError(f"{worker} gave no answer within the timeout of {timeout:g} s. {failure}")
+        raise WorkerError(
+            f"{worker} gave no answer within the worker_timeout of {timeout:g} s. {failure}"
+        )
     if failure:
         raise WorkerError(failure)
     return result

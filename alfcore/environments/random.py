@@ -26,8 +26,8 @@ class RandomAlfEnvironment(AlfEnvironment):
         batch_size: The number of rows.
         seed: Seeds the environment's own generator.
         end_probability: The chance that a step terminates its episode.
-        min_duration: No episode terminates in fewer steps.
-        max_duration: An episode is truncated after this many steps.
+        min_episode_steps: No episode terminates in fewer steps.
+        max_episode_steps: An episode is truncated after this many steps.
         reward_fn: Gives the rewards `[B, ...]` from an observation and the action taken on it.
     """
 
@@ -40,18 +40,22 @@ class RandomAlfEnvironment(AlfEnvironment):
         batch_size: int = 1,
         seed: int | None = None,
         end_probability: float = 0.1,
-        min_duration: int = 1,
-        max_duration: int | None = None,
+        min_episode_steps: int = 1,
+        max_episode_steps: int | None = None,
         reward_fn: Callable[[Nest, Nest], Tensor] | None = None,
     ) -> None:
         super().__init__(
             observation_spec, action_spec, reward_spec, batch_size=batch_size, seed=seed
         )
         self._end_probability = check_option("end_probability", end_probability, Fraction)
-        self._min_duration = check_option("min_duration", min_duration, Count)
-        self._max_duration = check_option("max_duration", max_duration, Count | None) or torch.inf
-        if self._min_duration > self._max_duration:
-            raise ValueError(f"min_duration {min_duration} exceeds max_duration {max_duration}.")
+        self._min_episode_steps = check_option("min_episode_steps", min_episode_steps, Count)
+        self._max_episode_steps = (
+            check_option("max_episode_steps", max_episode_steps, Count | None) or torch.inf
+        )
+        if self._min_episode_steps > self._max_episode_steps:
+            raise ValueError(
+                f"min_episode_steps {min_episode_steps} exceeds the maximum, {max_episode_steps}."
+            )
         self._reward_fn = reward_fn
         self._masks = ActionMasks(observation_spec, action_spec)
         self._generator = torch.Generator()
@@ -79,8 +83,8 @@ class RandomAlfEnvironment(AlfEnvironment):
         )
         self._durations = torch.where(restarting, 0, self._durations + 1)
         terminated = torch.rand(self.batch_size, generator=self._generator) < self._end_probability
-        terminated &= self._durations >= self._min_duration
-        ended = terminated | (self._durations >= self._max_duration)
+        terminated &= self._durations >= self._min_episode_steps
+        ended = terminated | (self._durations >= self._max_episode_steps)
         stepped = first._replace(
             step_type=torch.where(ended, StepType.LAST, StepType.MID).int(),
             reward=self._reward(before.observation, action),

@@ -2,7 +2,7 @@
 
 from alfcore.models.entropy_search import solve_by_qreps, solve_by_reps
 from alfcore.models.gaussian_process import GaussianProcess
-from alfcore.models.networks import Networks
+from alfcore.models.networks import NetworkPredictor
 from alfcore.models.predictor import Predictor
 from alfcore.models.scores import Scores
 from alfcore.models.tabular import Solution, TabularMDP
@@ -14,7 +14,7 @@ __all__ = [
     "Forecast",
     "GaussianProcess",
     "MeanFunction",
-    "Networks",
+    "NetworkPredictor",
     "Prediction",
     "Predictor",
     "Scores",

@@ -34,7 +34,7 @@ class _Layer(nn.Module):
         return torch.baddbmm(self.bias, inputs, weight)
 
 
-class Networks(Predictor):
+class NetworkPredictor(Predictor):
     """Members that each fit their own bootstrap of the data, and each stop early.
 
     Args:

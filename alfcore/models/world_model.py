@@ -14,7 +14,7 @@ from alfcore.distributions import Bernoulli, DiagonalNormal
 from alfcore.environments import FunctionalEnvironment, Transition
 from alfcore.models.codec import Codec, distribution_of
 from alfcore.models.gaussian_process import GaussianProcess
-from alfcore.models.networks import Networks
+from alfcore.models.networks import NetworkPredictor
 from alfcore.models.predictor import Predictor
 from alfcore.models.scores import Scores
 from alfcore.models.transformed import Transformed
@@ -31,9 +31,9 @@ from alfcore.steps.time_step import SCALAR_REWARD
 
 Kind: TypeAlias = Literal["ensemble", "network", "recurrent", "gp"]
 KINDS: dict[str, Callable[..., Predictor]] = {
-    "ensemble": Networks,
-    "network": partial(Networks, members=1),
-    "recurrent": partial(Networks, members=1, memory="gru"),
+    "ensemble": NetworkPredictor,
+    "network": partial(NetworkPredictor, members=1),
+    "recurrent": partial(NetworkPredictor, members=1, memory="gru"),
     "gp": GaussianProcess,
 }
 _STARTS, _WINDOW = 256, 16

@@ -11,6 +11,9 @@ Nest: TypeAlias = Any
 
 Packer: TypeAlias = Callable[[Iterator[Any]], Nest]
 
+MAX_DEPTH = 32
+"""Of a nest of specs. Everything that walks one recurses, and so has room for this many levels."""
+
 
 def is_nested(value: Any) -> bool:
     """Whether `value` is a container and not a leaf."""
@@ -121,6 +124,21 @@ def with_children(node: Nest, items: Mapping[Any, Nest]) -> Nest:
         factory = [node.default_factory] if hasattr(node, "default_factory") else []
         return type(node)(*factory, items)  # type: ignore[call-arg]
     return type(node)(**items) if is_namedtuple(node) else type(node)(items.values())
+
+
+def require_depth(
+    nest: Nest,
+    name: str,
+    limit: int = MAX_DEPTH,
+    parts: Callable[[Any], Iterable[Any]] = lambda node: children(node).values(),
+) -> None:
+    """Refuse more than `limit` containers inside each other, without recursing."""
+    waiting = [(nest, 0)]
+    while waiting:
+        node, depth = waiting.pop()
+        if depth > limit:
+            raise ValueError(f"{name} is nested more than {limit} levels deep, or holds itself.")
+        waiting += [(part, depth + 1) for part in parts(node)]
 
 
 def join_path(*parts: Any) -> str:

@@ -24,6 +24,8 @@ from alfcore.networks.heads import (
     SquashedNormalHead,
 )
 from alfcore.networks.latents import GaussianLatent
+from alfcore.networks.layers import mlp
+from alfcore.networks.memories import Memory
 from alfcore.networks.network import Network, as_network
 from alfcore.networks.normalizers import Normalizer, ObservationNormalizer, RewardNormalizer
 from alfcore.networks.recurrent import GRU, LSTM, Core, scan
@@ -52,6 +54,7 @@ __all__ = [
     "ExternalMemory",
     "GaussianLatent",
     "LeafDecoders",
+    "Memory",
     "MemoryWithUsage",
     "MixtureHead",
     "Network",
@@ -69,5 +72,6 @@ __all__ = [
     "ValueNetwork",
     "as_network",
     "frozen",
+    "mlp",
     "scan",
 ]

@@ -44,7 +44,7 @@ class ActionValues(nn.Module):
 
     def __init__(
         self,
-        feature_size: int,
+        input_size: int,
         action_spec: Nest,
         hidden_sizes: Sequence[int] = (64, 64),
         activation: Activation = "relu",
@@ -61,7 +61,7 @@ class ActionValues(nn.Module):
         ]
         self.dueling = dueling or not self.discrete
         self._sizes = [int(self.dueling), *(s.numel * s.num_choices for s in self.discrete)]
-        inputs = feature_size + sum(spec.numel for spec in self.specs if spec.is_continuous)
+        inputs = input_size + sum(spec.numel for spec in self.specs if spec.is_continuous)
         self.members = nn.ModuleList(
             mlp(inputs, hidden_sizes, activation, gain=None).append(
                 nn.Linear([inputs, *hidden_sizes][-1], sum(self._sizes))

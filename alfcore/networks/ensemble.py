@@ -17,34 +17,34 @@ from alfcore.specs.values import clipped_zeros
 
 
 class Ensemble(Network):
-    """`size` stateless networks from `make_member`, each with its own initial weights.
+    """`members` stateless networks from `make_member`, each with its own initial weights.
 
-    All read the same inputs. The members' axis follows the batch: `[B, size, ...]`. Members that
+    All read the same inputs. The members' axis follows the batch: `[B, members, ...]`. Members that
     are plain modules need `input_spec`.
     """
 
     def __init__(
-        self, make_member: Callable[[], nn.Module], size: int, input_spec: Nest = None
+        self, make_member: Callable[[], nn.Module], members: int, input_spec: Nest = None
     ) -> None:
-        modules = [make_member() for _ in range(check_option("size", size, Count))]
+        modules = [make_member() for _ in range(check_option("members", members, Count))]
         if input_spec is None and not isinstance(modules[0], Network):
             raise ValueError(f"An Ensemble of {type(modules[0]).__name__} needs an input_spec.")
-        members = [as_network(module, input_spec) for module in modules]
-        tensors = [Weights(member).read() for member in members]
+        built = [as_network(module, input_spec) for module in modules]
+        tensors = [Weights(member).read() for member in built]
         if len({id(tensor) for own in tensors for tensor in own}) < sum(map(len, tensors)):
             raise ValueError(
                 "The members of an Ensemble share a module. Put it before the Ensemble."
             )
-        if nest.flatten(members[0].state_spec):
+        if nest.flatten(built[0].state_spec):
             raise ValueError("The members of an Ensemble keep no state. Put the memory before it.")
-        super().__init__(members[0].input_spec)
+        super().__init__(built[0].input_spec)
         with torch.no_grad():
-            example, _ = members[0].eval()(clipped_zeros(self.input_spec, 1))
+            example, _ = built[0].eval()(clipped_zeros(self.input_spec, 1))
         self.output_spec = extract_spec(
-            map_params(lambda x: x.expand(size, *x.shape[1:]), example), 0
+            map_params(lambda x: x.expand(members, *x.shape[1:]), example), 0
         )
         # The first member lends its code, and holds the weights of all, stacked.
-        self.members = members[0].train()
+        self.members = built[0].train()
         for same in zip(*tensors, strict=True):
             same[0].data = torch.stack([tensor.detach() for tensor in same])
 

@@ -85,14 +85,19 @@ class Reader(nn.Module):
 
 
 class ExternalMemory(Core):
-    """An LSTM that reads `rows` rows with `keys` keys, and writes one row at each step."""
+    """An LSTM that reads `rows` rows with `read_keys` keys, and writes one at each step."""
 
     def __init__(
-        self, input_spec: TensorSpec, size: int = 64, rows: int = 32, dim: int = 16, keys: int = 2
+        self,
+        input_spec: TensorSpec,
+        size: int = 64,
+        rows: int = 32,
+        dim: int = 16,
+        read_keys: int = 2,
     ) -> None:
         super().__init__(input_spec)
         self.memory = MemoryWithUsage(dim, rows)
-        self.reader = Reader(input_spec.numel, self.memory, size, keys)
+        self.reader = Reader(input_spec.numel, self.memory, size, read_keys)
         self.content = nn.Linear(input_spec.numel + self.reader.output_size, dim)
         self.output_spec = TensorSpec(self.reader.output_size)
         self.state_spec = self.reader.state_spec, self.memory.state_spec

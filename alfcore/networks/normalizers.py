@@ -9,8 +9,8 @@ from torch import Tensor, nn
 from alfcore import nest
 from alfcore.nest import Nest
 from alfcore.networks.encoders import leaf_kind
-from alfcore.ops import masked_moments
 from alfcore.ops.returns import running_sum
+from alfcore.ops.statistics import masked_moments
 from alfcore.specs import TensorSpec
 from alfcore.specs.masks import is_for_networks
 from alfcore.specs.tensor_spec import Dims

@@ -15,3 +15,8 @@ def clipped_surrogate_loss(ratio: Tensor, advantage: Tensor, clip: float | Tenso
         )
     clipped = ratio.clamp(1 - clip, 1 + clip)  # type: ignore[arg-type]
     return -torch.minimum(ratio * advantage, clipped * advantage)
+
+
+def probability_ratio(log_ratio: Tensor) -> Tensor:
+    """exp(log_ratio), kept from overflowing, which would turn the gradient into NaN."""
+    return log_ratio.clamp_max(20).exp()

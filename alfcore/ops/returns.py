@@ -9,6 +9,7 @@ Results have the shape of `values` and carry no gradient. Rows that start no tra
 steps and the final row) hold their own value, which is an advantage of 0.
 """
 
+from collections.abc import Sequence
 from typing import Literal, TypeAlias
 
 import torch
@@ -61,26 +62,26 @@ def n_step_return(
     step_types: Tensor,
     discounts: Tensor,
     gamma: Scalar,
-    n: int = 1,
+    n_step: int = 1,
 ) -> Tensor:
-    """`n` discounted rewards and the value after them; fewer where the episode or data ends."""
-    if n < 1:
-        raise ValueError(f"n must be at least 1, but got {n}.")
+    """`n_step` discounted rewards and the value after; fewer where the episode or data ends."""
+    if n_step < 1:
+        raise ValueError(f"n_step must be at least 1, but got {n_step}.")
     valid, reward, discount = _transitions(rewards, values, step_types, discounts, gamma)
     target = values
-    for _ in range(n):
+    for _ in range(n_step):
         target = torch.where(valid, reward + discount * _next(target), values)
     return target
 
 
 def n_step_transitions(
-    rewards: Tensor, step_types: Tensor, discounts: Tensor, gamma: Scalar, n: int = 1
+    rewards: Tensor, step_types: Tensor, discounts: Tensor, gamma: Scalar, n_step: int = 1
 ) -> tuple[Tensor, Tensor, Tensor]:
     """The parts of `n_step_return`, which is reward + discount V[row], for when V is costly."""
     valid, reward, discount = _transitions(rewards, rewards, step_types, discounts, gamma)
     own = torch.arange(len(rewards), device=rewards.device)[:, None].expand_as(rewards)
     total, factor, row = torch.zeros_like(rewards), torch.ones_like(rewards), own
-    for _ in range(n):
+    for _ in range(n_step):
         total = torch.where(valid, reward + discount * _next(total), 0.0)
         factor = torch.where(valid, discount * _next(factor), 1.0)
         row = torch.where(valid, _next(row), own)
@@ -150,3 +151,17 @@ def _require_shape(shape: torch.Size, **tensors: Tensor) -> None:
             raise ValueError(
                 f"{name} has shape {tuple(tensor.shape)}, but the rewards call for {tuple(shape)}."
             )
+
+
+def scalar_reward(
+    rewards: Tensor, batch_ndim: int, weights: Sequence[float] | None = None
+) -> Tensor:
+    """The weighted sum of a vector reward's parts, which follow the batch dimensions."""
+    if rewards.ndim == batch_ndim and weights is None:
+        return rewards
+    parts = rewards.reshape(*rewards.shape[:batch_ndim], -1)
+    if weights and len(weights) != parts.shape[-1]:
+        raise ValueError(
+            f"reward_weights has {len(weights)} entries, but the reward has {parts.shape[-1]}."
+        )
+    return (parts * parts.new_tensor(weights) if weights else parts).sum(-1)

@@ -5,7 +5,7 @@ from alfcore.search.drawing import to_dot, to_text
 from alfcore.search.optimizers import CEM, MPPI, ActionOptimizer, RandomSearch
 from alfcore.search.planning import Plan, Planner
 from alfcore.search.selection import PUCT, Gumbel, Selection
-from alfcore.search.simulation import Model, SearchResult, mcts
+from alfcore.search.simulation import SearchResult, mcts
 from alfcore.search.tree import Edge, Leaves, Node, Tree
 
 __all__ = [
@@ -17,7 +17,6 @@ __all__ = [
     "Edge",
     "Gumbel",
     "Leaves",
-    "Model",
     "Node",
     "Plan",
     "Planner",

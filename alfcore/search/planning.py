@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from alfcore import nest
+from alfcore import nest, ops
 from alfcore.distributions import Categorical
 from alfcore.environments import FunctionalEnvironment
 from alfcore.nest import Nest
@@ -35,12 +35,12 @@ class Plan(NamedTuple):
 class _Follower(Core):
     """One step of a plan. As a core it is compiled once, whatever the horizon."""
 
-    def __init__(self, rules: FunctionalEnvironment, gamma: float, weights: Any) -> None:
-        specs = nest.flatten(rules.action_spec)
+    def __init__(self, model: FunctionalEnvironment, gamma: float, weights: Any) -> None:
+        specs = nest.flatten(model.action_spec)
         self._shapes = [(*s.shape, s.num_choices) if s.is_discrete else s.shape for s in specs]
         super().__init__(TensorSpec(sum(map(math.prod, self._shapes))))
-        self.rules, self._specs, self._gamma, self._weights = rules, specs, gamma, weights
-        self._masks = ActionMasks(rules.observation_spec, rules.action_spec)
+        self.model, self._specs, self._gamma, self._weights = model, specs, gamma, weights
+        self._masks = ActionMasks(model.observation_spec, model.action_spec)
 
     def spread(self) -> Tensor:
         """How far the first candidates stray in each number of a step."""
@@ -49,7 +49,7 @@ class _Follower(Core):
 
     def action(self, state: Nest, point: Tensor) -> Nest:
         """A continuous element is one number from -1 to 1; a choice, the highest that is legal."""
-        masks = self._masks(self.rules.observe(state) if self._masks else None)
+        masks = self._masks(self.model.observe(state) if self._masks else None)
         parts = point.split([math.prod(shape) for shape in self._shapes], -1)
         leaves = [
             Categorical(part.reshape(-1, *shape), spec, mask).mode
@@ -57,13 +57,12 @@ class _Follower(Core):
             else scale_to_spec(part.reshape(-1, *shape), spec)
             for part, shape, spec, mask in zip(parts, self._shapes, self._specs, masks, strict=True)
         ]
-        return nest.pack_sequence_as(self.rules.action_spec, leaves)
+        return nest.pack_sequence_as(self.model.action_spec, leaves)
 
     def step(self, inputs: Tensor, state: tuple[Nest, Tensor]) -> tuple[Tensor, Nest]:
         world, discount = state
-        world, reward, terminated = self.rules.step(world, self.action(world, inputs))
-        parts = reward.float().reshape(len(reward), -1)
-        reward = (parts * parts.new_tensor(self._weights) if self._weights else parts).sum(1)
+        world, reward, terminated = self.model.step(world, self.action(world, inputs))
+        reward = ops.scalar_reward(reward.float(), 1, self._weights)
         gain = torch.where(discount > 0, discount * reward, 0.0)
         return gain, (world, torch.where(terminated, 0.0, self._gamma * discount))
 
@@ -72,9 +71,9 @@ class Planner(nn.Module):
     """Plans for B states at once. `RandomSearch` makes it random shooting.
 
     Args:
-        rules: A functional environment for one player, true or learned.
+        model: A functional environment for one player, true or learned.
         horizon: The steps of a plan.
-        optimizer: `CEM`, `MPPI` or `RandomSearch`.
+        action_optimizer: `CEM`, `MPPI` or `RandomSearch`.
         gamma: The discount factor.
         particles: A plan's value is the mean of this many tries, in successive rows of the batch.
         reward_weights: Weighs the parts of a vector reward. By default they are added.
@@ -83,25 +82,25 @@ class Planner(nn.Module):
     @checked
     def __init__(
         self,
-        rules: FunctionalEnvironment,
+        model: FunctionalEnvironment,
         horizon: Count = 20,
-        optimizer: ActionOptimizer = CEM(),  # noqa: B008
+        action_optimizer: ActionOptimizer = CEM(),  # noqa: B008
         *,
         gamma: Fraction = 1.0,
         particles: Count = 1,
         reward_weights: tuple[float, ...] | None = None,
     ) -> None:
         super().__init__()
-        if rules.players != 1:
+        if model.players != 1:
             raise ValueError("A plan cannot answer an opponent. Use mcts for a game for two.")
-        for path, spec in nest.flatten_with_path(rules.action_spec):
+        for path, spec in nest.flatten_with_path(model.action_spec):
             require_finite_bounds(spec, f"Planning {join_path('action', path)}")
-        if reward_weights and len(reward_weights) != (parts := rules.reward_spec.numel):
+        if reward_weights and len(reward_weights) != (parts := model.reward_spec.numel):
             raise ValueError(
                 f"reward_weights has {len(reward_weights)} entries, but the reward has {parts}."
             )
-        self.horizon, self.optimizer, self.particles = horizon, optimizer, particles
-        self.follower = _Follower(rules, gamma, reward_weights)
+        self.horizon, self.action_optimizer, self.particles = horizon, action_optimizer, particles
+        self.follower = _Follower(model, gamma, reward_weights)
         self.guess_spec = TensorSpec((horizon, self.follower.input_spec.numel))
         lags = torch.arange(horizon)[:, None] - torch.arange(horizon)
         self.smoothing: Tensor = nn.Buffer(
@@ -132,10 +131,10 @@ class Planner(nn.Module):
             return gains.sum(0).view(batch).mean(-1)  # type: ignore[no-any-return]
 
         noise = self.smoothing @ torch.randn(
-            self.optimizer.samples - 1, *guess.shape, device=device
+            self.action_optimizer.samples - 1, *guess.shape, device=device
         )
         points = torch.cat([guess[None], guess + self.spread * noise]).clamp(-1, 1)
-        best, value = self.optimizer.search(score, points.flatten(2))
+        best, value = self.action_optimizer.search(score, points.flatten(2))
         plan = best.unflatten(1, shape)
         rest = torch.cat([plan[:, 1:], torch.zeros_like(plan[:, :1])], 1)
         return Plan(self.follower.action(state, plan[:, 0]), value, rest)

@@ -11,6 +11,7 @@ from alfcore.specs.distribution_spec import (
 from alfcore.specs.masks import ActionMasks
 from alfcore.specs.serialization import spec_from_json, spec_to_json
 from alfcore.specs.tensor_spec import BoundedTensorSpec, TensorSpec
+from alfcore.specs.text import encode_text
 from alfcore.specs.values import (
     clip_to_spec,
     sample_from_spec,
@@ -26,6 +27,7 @@ __all__ = [
     "TensorSpec",
     "clip_to_spec",
     "distributions_to_params",
+    "encode_text",
     "extract_spec",
     "params_to_distributions",
     "register_distribution",

@@ -9,16 +9,20 @@ from typing import Any
 import numpy as np
 import torch
 
+from alfcore import nest
 from alfcore.nest import Nest
-from alfcore.nest.structure import children, is_namedtuple
+from alfcore.nest.structure import MAX_DEPTH, children, is_namedtuple, require_depth
 from alfcore.specs.distribution_spec import Builder, DistributionSpec, registered_families
 from alfcore.specs.tensor_spec import BoundedTensorSpec, TensorSpec
 
 _VERSION = 1
+# Room for the containers that a dataset puts around an observation.
+_MAX_DEPTH = MAX_DEPTH + 4
 
 
 def spec_to_json(spec: Nest) -> str:
     """A nest of specs as JSON text."""
+    require_depth(spec, "The spec", _MAX_DEPTH)
     return json.dumps({"version": _VERSION, "spec": _encode(spec)}, allow_nan=False)
 
 
@@ -28,9 +32,11 @@ def spec_from_json(text: str) -> Nest:
         document = json.loads(text)
         if document["version"] != _VERSION:
             raise ValueError(f"its format is {document['version']}; this alfcore reads {_VERSION}")
-        return _decode(document["spec"])
-    except (KeyError, TypeError, ValueError, RecursionError) as error:
-        raise ValueError(f"Cannot read the text as specs: {error!r}") from error
+        require_depth(spec := _decode(document["spec"]), "The spec", _MAX_DEPTH)
+        nest.flatten(spec)  # which sorts the keys
+    except (LookupError, TypeError, ValueError, ArithmeticError, RecursionError) as error:
+        raise ValueError(f"Cannot read the text as specs: {error!r:.200}") from error
+    return spec
 
 
 def _encode(node: Any) -> Any:

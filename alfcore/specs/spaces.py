@@ -10,34 +10,48 @@ from gymnasium import Space, spaces
 from alfcore import nest
 from alfcore.nest import Nest
 from alfcore.nest.fields import keys_along
-from alfcore.nest.structure import children, join_path
+from alfcore.nest.structure import children, join_path, require_depth
 from alfcore.specs.masks import choices_per_element
 from alfcore.specs.tensor_spec import BoundedTensorSpec, TensorSpec, numpy_dtype
+from alfcore.specs.text import TEXT_SPEC
 
 # torch has next to no operations on unsigned types wider than a byte.
 _SIGNED = {"uint16": np.int32, "uint32": np.int64, "uint64": np.int64}
 
 
-def tensor_spec_from_gym_space(
-    space: Space[Any], *, drop: Sequence[str] = (), round_inwards: bool = True
-) -> Nest:
+def tensor_spec_from_gym_space(space: Space[Any], *, drop: Sequence[str] = ()) -> Nest:
     """The nest of specs that describes a space. Floats become float32.
+
+    float64 bounds are rounded inwards, so that whatever obeys the spec is in the space.
 
     Args:
         space: Box, Discrete, MultiDiscrete or MultiBinary, in Dicts and Tuples at any depth.
         drop: Paths to leave out, such as a Text leaf. A dropped item of a Tuple becomes `()`.
-        round_inwards: Round float64 bounds so that whatever obeys the spec is in the space, as
-            actions need. Otherwise whatever is in the space obeys the spec, as observations need.
     """
+    return _spec_of(space, drop, is_observed=False)
+
+
+def observation_spec_of(space: Space[Any], drop: Sequence[str] = ()) -> Nest:
+    """The other way round: whatever is in the space obeys the spec, and text is encoded."""
+    return _spec_of(space, drop, is_observed=True)
+
+
+def is_text(space: Space[Any]) -> bool:
+    """True of Gymnasium's Text, and of custom spaces such as MiniGrid's missions."""
+    return space.dtype is not None and space.dtype.kind == "U"
+
+
+def _spec_of(space: Space[Any], drop: Sequence[str], is_observed: bool) -> Nest:
     if not isinstance(space, Space):
         raise TypeError(f"Expected a Gymnasium space, but got {space!r}.")
+    require_depth(space, "The space", parts=_subspaces)
     leaves = leaf_spaces(space)
     for path in drop:
         keys_along(leaves, path)
 
     def convert(node: Nest, path: str) -> Nest:
         if isinstance(node, Space):
-            return _leaf_spec(node, path, round_inwards)
+            return _leaf_spec(node, path, is_observed)
         kept = {
             key: convert(child, join_path(path, key))
             for key, child in children(node).items()
@@ -80,12 +94,18 @@ def leaf_spaces(space: Space[Any]) -> Nest:
     return space
 
 
+def _subspaces(space: Space[Any]) -> Any:
+    return children(
+        space.spaces if isinstance(space, spaces.Dict | spaces.Tuple) else None
+    ).values()
+
+
 def _unless_int64(dtype: np.dtype[Any]) -> dict[str, Any]:
     """Older releases of Gymnasium have no `dtype` argument for Discrete."""
     return {} if dtype == np.int64 else {"dtype": dtype}
 
 
-def _leaf_spec(space: Space[Any], path: str, round_inwards: bool) -> TensorSpec:
+def _leaf_spec(space: Space[Any], path: str, is_observed: bool) -> TensorSpec:
     low: Any
     high: Any
     match space:
@@ -96,10 +116,12 @@ def _leaf_spec(space: Space[Any], path: str, round_inwards: bool) -> TensorSpec:
         case spaces.MultiBinary():
             low, high = 0, 1
         case spaces.Box() if space.low.dtype.kind == "f":
-            low, high = _float32_bounds(space.low, space.high, round_inwards)
+            low, high = _float32_bounds(space.low, space.high, not is_observed)
             return BoundedTensorSpec(space.shape, torch.float32, low, high)
         case spaces.Box():
             low, high = space.low, space.high
+        case _ if is_observed and is_text(space):
+            return TEXT_SPEC
         case _:
             hint = f"pass drop=[{path!r}], or " if path else ""
             raise TypeError(

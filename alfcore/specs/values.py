@@ -8,7 +8,7 @@ from torch.distributions import Distribution
 
 from alfcore import nest
 from alfcore.nest import Nest
-from alfcore.nest.structure import join_path
+from alfcore.nest.structure import join_path, require_depth
 from alfcore.specs.distribution_spec import DistributionSpec
 from alfcore.specs.tensor_spec import (
     BoundedTensorSpec,
@@ -75,6 +75,7 @@ def require_tensor_specs(spec: Nest, name: str) -> None:
             f"{name} must be a nest of specs, but got the Gymnasium space {spec}. "
             "Use the spec of an environment from make_env, or tensor_spec_from_gym_space."
         )
+    require_depth(spec, name)
     for path, leaf in nest.flatten_with_path(spec):
         if not isinstance(leaf, TensorSpec):
             raise TypeError(f"{join_path(name, path)} must be a TensorSpec, but got {leaf!r}.")

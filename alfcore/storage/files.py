@@ -17,9 +17,13 @@ import safetensors.torch
 import torch
 from torch import Tensor
 
+from alfcore.nest.structure import require_depth
 from alfcore.storage.plain import array_from, from_json, is_plain_array, to_json
 
 VERSION = 1
+MAX_HEADER_BYTES = 100_000_000
+"""The limit of safetensors itself. The header holds all but the tensors."""
+MAX_DOCUMENT_DEPTH = 128
 
 
 class UnreadableFileError(ValueError):
@@ -42,32 +46,44 @@ def dumps(value: Any) -> bytes:
             "tensors, in plain dicts, lists and tuples."
         )
 
-    document = json.dumps(to_json(value, keep), allow_nan=False)
+    require_depth(value, "The data", MAX_DOCUMENT_DEPTH)
+    require_depth(plain := to_json(value, keep), "The data", MAX_DOCUMENT_DEPTH)
+    document = json.dumps(plain, allow_nan=False)
     metadata = {"version": str(VERSION), "document": document, "sha256": _digest(document, tensors)}
-    return safetensors.torch.save(tensors, metadata)
+    try:
+        return safetensors.torch.save(tensors, metadata)
+    except safetensors.SafetensorError as error:
+        raise ValueError(
+            f"Cannot store the data: {error}. Apart from its arrays and tensors, it must fit in "
+            f"{MAX_HEADER_BYTES:,} bytes."
+        ) from None
 
 
 def loads(data: bytes, name: str = "The data") -> Any:
-    try:
-        stored = safetensors.torch.load(data)
-        metadata = json.loads(data[8 : 8 + int.from_bytes(data[:8], "little")])["__metadata__"]
-        version = int(metadata["version"])
-        if version == VERSION:
-            if _digest(metadata["document"], stored) != metadata["sha256"]:
+    with _refusing(name):
+        metadata = json.loads(data[8 : 8 + _header_size(data)])["__metadata__"]
+        if (version := int(metadata["version"])) <= VERSION:
+            stored = safetensors.torch.load(data)
+            if version < 1 or _digest(metadata["document"], stored) != metadata["sha256"]:
                 raise ValueError("its contents do not match their checksum")
-            return from_json(json.loads(metadata["document"]), lambda *tag: _read(stored, *tag))
-    except Exception as error:
-        reason = f"it lacks {error}" if isinstance(error, KeyError) else error
-        raise UnreadableFileError(
-            f"{name} is cut short, altered, or no file of alfcore's: {reason}."
-        ) from None
+            require_depth(document := json.loads(metadata["document"]), "it", MAX_DOCUMENT_DEPTH)
+            return from_json(document, lambda *tag: _read(stored, *tag))
     raise UnreadableFileError(
         f"{name} has format {version}, but this alfcore reads up to {VERSION}. Upgrade alfcore."
     )
 
 
 def load(path: Path) -> Any:
+    with path.open("rb") as file, _refusing(str(path)):  # before all of some other file is read
+        _header_size(file.read(9))
     return loads(path.read_bytes(), str(path))
+
+
+def read_at_most(path: Path, limit: int) -> bytes:
+    with path.open("rb") as file:
+        if len(data := file.read(limit + 1)) > limit:
+            raise ValueError(f"It is larger than the limit of {limit:,} bytes.")
+    return data
 
 
 def write(path: Path, data: bytes, keep_old_as: Path | None = None) -> None:
@@ -98,6 +114,27 @@ def explaining_failure(path: Path) -> Iterator[None]:
     except OSError as error:
         message = f"Cannot write {path}: {error.strerror}. What was saved before is unharmed"
         raise OSError(error.errno, message) from None
+
+
+@contextlib.contextmanager
+def _refusing(name: str) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        reason = f"it lacks {error}" if isinstance(error, KeyError) else str(error).rstrip(".")
+        if isinstance(error, RecursionError):
+            reason = f"it is nested more than {MAX_DOCUMENT_DEPTH} levels deep"
+        raise UnreadableFileError(
+            f"{name} is cut short, altered, or no file of alfcore's: {reason:.300}."
+        ) from None
+
+
+def _header_size(data: bytes) -> int:
+    if data[8:9] != b"{":
+        raise ValueError("it does not start with a header")
+    if (size := int.from_bytes(data[:8], "little")) > MAX_HEADER_BYTES:
+        raise ValueError(f"its header has {size:,} bytes, and the limit is {MAX_HEADER_BYTES:,}")
+    return size
 
 
 def _read(tensors: dict[str, Tensor], tag: str, content: Any) -> Any:

@@ -47,7 +47,7 @@ class Subject:
         phases, fits = self.algorithm.phases, self.algorithm.fits
         vars(self.algorithm)["phases"] = lambda: list(map(_miniature, phases()))
         vars(self.algorithm)["fits"] = lambda: [
-            dataclasses.replace(fit, source=_small_source(fit.source), period=STEPS // 2)
+            dataclasses.replace(fit, source=_small_source(fit.source), every=STEPS // 2)
             for fit in fits()
         ]
 
@@ -97,7 +97,7 @@ class Subject:
         return found
 
     def _random_env(self, seed: int) -> RandomAlfEnvironment:
-        endings: dict[str, Any] = {"end_probability": 0.15, "max_duration": _LONGEST_EPISODE}
+        endings: dict[str, Any] = {"end_probability": 0.15, "max_episode_steps": _LONGEST_EPISODE}
         return RandomAlfEnvironment(*self._arguments[1:], batch_size=ROWS, seed=seed, **endings)
 
 
@@ -106,9 +106,9 @@ def _miniature(phase: Phase) -> Phase:
 
 
 def _small_source(source: Any) -> Any:
-    changes = {"length": _LENGTH, "batch_size": 12, "window": min(source.window or 4, 4)}
+    changes = {"unroll_length": _LENGTH, "batch_size": 12, "window": min(source.window or 4, 4)}
     if isinstance(source, Replay):
-        changes |= {"warmup": 10, "updates_per_step": 0.1, "capacity": 600}
+        changes |= {"warmup_steps": 10, "updates_per_step": 0.1, "replay_size": 600}
         changes |= {"burn_in": min(source.burn_in, 2), "frame_stacks": None}
         changes |= {"state_stride": source.state_stride and min(source.state_stride, 2)}
     else:

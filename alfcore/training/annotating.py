@@ -58,32 +58,32 @@ class AsIfActed:
 
 @checked
 def annotate(
-    data: Dataset, algorithm: Algorithm, what: Literal["state", "value", "reward"], seed: Whole = 0
+    data: Dataset, algorithm: Algorithm, name: Literal["state", "value", "reward"], seed: Whole = 0
 ) -> Dataset:
     """A dataset with what the algorithm makes of each step. `Dataset.annotate` says where it goes.
 
     Args:
         data: It stays as it is.
         algorithm: It reads each episode from its start.
-        what: The state going into the step; its `value`; or the reward of an `Agent`'s reward part.
+        name: The state going into the step; its `value`; or the reward of an `Agent`'s reward part.
         seed: Seeds any noise that the algorithm draws.
     """
     require_same_specs(algorithm, data.observation_spec, data.action_spec, "The dataset's")
     judge: Any = algorithm
-    if what == "value" and not hasattr(algorithm, "value"):
+    if name == "value" and not hasattr(algorithm, "value"):
         raise ValueError(f"{type(algorithm).__name__} has no method value(time_step, state).")
-    if what == "reward" and not (isinstance(algorithm, Agent) and algorithm.reward):
+    if name == "reward" and not (isinstance(algorithm, Agent) and algorithm.reward):
         raise ValueError("Only an Agent with a reward part has a reward of its own.")
 
     def judged(episodes: Experience) -> Nest:
         episodes = map_params(lambda leaf: leaf.to(device_of(algorithm)), episodes)
         episodes = retrace(algorithm, episodes, algorithm.initial_state(episodes.valid.shape[1]))
-        if what == "value":
+        if name == "value":
             pairs = nest.unstack((episodes.time_step, episodes.state))
             return torch.stack([judge.value(*pair) for pair in pairs])
-        if what == "reward":
+        if name == "reward":
             return judge.experience_of("controller", episodes).time_step.reward
         return episodes.state
 
     with seeded(seed, device_of(algorithm)), mode(algorithm, training=False):
-        return data.annotate(what, judged)
+        return data.annotate(name, judged)

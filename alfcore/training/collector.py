@@ -22,7 +22,7 @@ from alfcore.seeding import seeded
 from alfcore.specs.distribution_spec import flatten_params, params_packer
 from alfcore.steps import Experience, TimeStep, valid_mask
 from alfcore.training.checks import require_match, require_step
-from alfcore.training.episodes import Episode, EpisodeTracker
+from alfcore.training.episodes import EpisodeSummary, EpisodeTracker
 from alfcore.training.tracing import Compiled, can_compile
 
 
@@ -50,7 +50,7 @@ class Collector:
         self.algorithm, self.env, self._debug = algorithm, env, debug
         self.steps = 0
         """The valid transitions collected so far."""
-        self.episodes: list[Episode] = []
+        self.episodes: list[EpisodeSummary] = []
         """The episodes that ended during the latest `collect`."""
         name = f"{type(algorithm).__name__}.rollout_step"
         enabled = compile and not debug and can_compile()
@@ -76,13 +76,13 @@ class Collector:
         if env := self._functional:
             self._pack_carried = params_packer((env.world, self._time_step, self._state))
 
-    def collect(self, length: int, *, randomly: bool = False) -> Experience:
-        """Step every row of the environment `length` times, and return `[length + 1, B]`.
+    def collect(self, unroll_length: int, *, randomly: bool = False) -> Experience:
+        """Step each row `unroll_length` times, and return `[unroll_length + 1, B]`.
 
         The final row only bootstraps: its action is never carried out, and its time step is the
         first of the next call. With `randomly`, random legal actions replace the algorithm's.
         """
-        length = check_option("length", length, Count)
+        unroll_length = check_option("unroll_length", unroll_length, Count)
         if self.env.current_time_step() is not self._time_step:
             raise RuntimeError(
                 "Something else has stepped or reset the collector's environment. "
@@ -94,7 +94,11 @@ class Collector:
                 self._functional,
                 partial(self._step, randomly=True) if randomly else self.act,
             )
-            rows = self._unroll_together(act, length, env) if env else self._unroll(act, length)
+            rows = (
+                self._unroll_together(act, unroll_length, env)
+                if env
+                else self._unroll(act, unroll_length)
+            )
         experience: Experience = self._pack_row(map(torch.stack, zip(*rows, strict=True)))  # type: ignore[misc]
         if env:
             env.check(experience.time_step)
@@ -121,7 +125,7 @@ class Collector:
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         """Carry on with the saved episodes, or raise a `NotResumableError`."""
-        self.steps = state["steps"]
+        self.steps = int(state["steps"])
         if "obstacle" in state:
             raise NotResumableError(state["obstacle"])
         like = self._time_step, self._state
@@ -134,25 +138,25 @@ class Collector:
         self._time_step, self._state = params_packer(like)(moved)
         self.env.continue_from(self._time_step)
 
-    def _unroll(self, act: Callable[..., Any], length: int) -> list[list[Tensor]]:
+    def _unroll(self, act: Callable[..., Any], unroll_length: int) -> list[list[Tensor]]:
         rows = []
-        for time in range(length + 1):
+        for time in range(unroll_length + 1):
             time_step = self._time_step
             if time_step.step_type.device != self._device:
                 time_step = time_step.to(self._device)
             action, state, *row = act(time_step, self._state)
             rows.append(row)
-            if time < length:
+            if time < unroll_length:
                 self._time_step, self._state = self.env.step(action), state
                 self._tracker.observe(self._time_step)
         return rows
 
     def _unroll_together(
-        self, act: Callable[..., Any], length: int, env: FunctionalBatch
+        self, act: Callable[..., Any], unroll_length: int, env: FunctionalBatch
     ) -> list[list[Tensor]]:
         carried, rows = flatten_params((env.world, self._time_step, self._state)), []
         count = len(carried)
-        for _ in range(length + 1):
+        for _ in range(unroll_length + 1):
             latest, results = carried, act(*carried)
             carried = results[:count]
             rows.append(results[count:])

@@ -27,7 +27,7 @@ def load_policy(
     run_dir: str | PathLike[str],
     *,
     checkpoint: Which = "latest",
-    agent: Algorithm | None = None,
+    algorithm: Algorithm | None = None,
     allow_import: bool = False,
     explore: bool = False,
     seed: Whole | None = 0,
@@ -36,13 +36,13 @@ def load_policy(
 ) -> Policy:
     """The policy of a saved run. It needs none of the environment's code.
 
-    `load_run` and `Policy` describe the options. `agent` is an algorithm built like the run's,
+    `load_run` and `Policy` describe the options. `algorithm` is an algorithm built like the run's,
     for where the file cannot build it.
     """
-    agent = load_run(run_dir, checkpoint=checkpoint, allow_import=allow_import).agent(
-        agent, to_act=True
+    algorithm = load_run(run_dir, checkpoint=checkpoint, allow_import=allow_import).algorithm(
+        algorithm, to_act=True
     )
-    return Policy(agent, explore=explore, seed=seed, action_space=action_space, device=device)
+    return Policy(algorithm, explore=explore, seed=seed, action_space=action_space, device=device)
 
 
 @offering_remedy
@@ -58,7 +58,7 @@ def play(
     explore: bool = False,
     env_kwargs: Mapping[str, Any] | None = None,
     checkpoint: Which = "latest",
-    agent: Algorithm | None = None,
+    algorithm: Algorithm | None = None,
     env: Environment | None = None,
     allow_import: bool = False,
 ) -> Evaluation:
@@ -74,12 +74,12 @@ def play(
         explore: Act as in training.
         env_kwargs: Changes to the arguments of the environment's constructor.
         checkpoint: Which of the directory's checkpoints.
-        agent: An algorithm built like the run's, where the file cannot build it.
+        algorithm: An algorithm built like the run's, where the file cannot build it.
         env: An environment in the right render_mode, in place of the run's.
         allow_import: Import the modules that the run names. Allow that only for runs you trust.
     """
     saved = load_run(run_dir, checkpoint=checkpoint, allow_import=allow_import)
-    agent, frames = saved.agent(agent, to_act=True), []
+    algorithm, frames = saved.algorithm(algorithm, to_act=True), []
     imageio, suffix = (
         require("imageio.v2", "video") if video else None,
         Path(video or "").suffix.lower(),
@@ -100,7 +100,7 @@ def play(
     try:
         seed = saved.config["run"]["seed"] + EVAL_SEED_OFFSET if seed is None else seed
         limits: dict[str, Any] = {"explore": explore, "max_episode_steps": max_episode_steps}
-        result = evaluate(agent, shown, episodes, seed=seed, on_step=draw, **limits)
+        result = evaluate(algorithm, shown, episodes, seed=seed, on_step=draw, **limits)
     finally:
         if env is None:
             shown.close()

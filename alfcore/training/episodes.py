@@ -11,7 +11,7 @@ from alfcore.steps import StepType, TimeStep
 from alfcore.steps.time_step import PLAYER
 
 
-class Episode(NamedTuple):
+class EpisodeSummary(NamedTuple):
     row: int
     total_reward: float
     """Summed over the steps, and over the parts of a vector reward."""
@@ -43,7 +43,7 @@ class EpisodeTracker:
             ended = (row for row, step_type in enumerate(step_types) if step_type == StepType.LAST)
             self._successes += map(self._env.is_success, ended)
 
-    def update(self, steps: TimeStep) -> list[Episode]:
+    def update(self, steps: TimeStep) -> list[EpisodeSummary]:
         """Take in the steps observed since the last update, `[T, B]`."""
         step_type, *columns = nest.flatten(
             nest.tensor_to_array((steps.step_type, steps.reward, steps.env_info))
@@ -77,7 +77,7 @@ class EpisodeTracker:
         for array, saved in zip(self.state_dict(), state, strict=True):
             array[...] = saved
 
-    def end(self, row: int, is_success: bool | None = None) -> Episode:
+    def end(self, row: int, is_success: bool | None = None) -> EpisodeSummary:
         """Close the episode of one row, as far as it has got."""
         reward = self._sums[0][row]
         details = _entries("return", reward) if reward.ndim else {}
@@ -90,7 +90,7 @@ class EpisodeTracker:
             is_success = details["info/is_success/last"] > 0
         if is_success is not None:
             details["success"] = float(is_success)
-        episode = Episode(row, float(reward.sum()), int(self.lengths[row]), details)
+        episode = EpisodeSummary(row, float(reward.sum()), int(self.lengths[row]), details)
         for total in (self.lengths, *self._sums):
             total[row] = 0
         return episode
@@ -102,7 +102,7 @@ def _entries(name: str, values: Any) -> dict[str, float]:
     return {f"{name}/{index}": float(value) for index, value in enumerate(values.flat)}
 
 
-def summarize(episodes: Sequence[Episode]) -> dict[str, float]:
+def summarize(episodes: Sequence[EpisodeSummary]) -> dict[str, float]:
     """The mean return, length and details."""
     # Some environments speak of success only when they have it.
     default = {"success": 0.0} if any("success" in e.details for e in episodes) else {}

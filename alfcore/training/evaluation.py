@@ -16,7 +16,7 @@ from alfcore.options import Count, Whole, checked
 from alfcore.seeding import seeded
 from alfcore.steps import TimeStep
 from alfcore.training.checks import Environment, require_match, require_step
-from alfcore.training.episodes import Episode, EpisodeTracker, summarize
+from alfcore.training.episodes import EpisodeSummary, EpisodeTracker, summarize
 from alfcore.training.opponents import Match, Opponent
 from alfcore.training.resources import move, using_threads
 
@@ -94,7 +94,7 @@ def evaluate(
     if opponent is not None or env.players == 2:
         env = Match(env, "random" if opponent is None else opponent)
     quotas = [len(range(row, episodes, env.batch_size)) for row in range(env.batch_size)]
-    finished: list[Episode] = []
+    finished: list[EpisodeSummary] = []
     capped = 0
     act = algorithm.rollout_step if explore else algorithm.predict_step
     with (

@@ -91,22 +91,22 @@ def export(
     out: str | PathLike[str],
     *,
     checkpoint: Which = "latest",
-    agent: Algorithm | None = None,
+    algorithm: Algorithm | None = None,
     allow_import: bool = False,
 ) -> tuple[Sequence[str], Sequence[str]]:
     """Write a policy as an ONNX file, and return the names of its inputs and outputs.
 
     Args:
-        run_dir: The run's directory, or one of its checkpoint files. From Python, also an agent.
+        run_dir: The run's directory, or a checkpoint file. From Python, also an algorithm.
         out: The file to write, such as policy.onnx.
         checkpoint: Which of the directory's checkpoints.
-        agent: An algorithm built like the run's, where the file cannot build it.
+        algorithm: An algorithm built like the run's, where the file cannot build it.
         allow_import: Import the modules that the run names. Allow that only for runs you trust.
     """
     require("onnxscript", "onnx")
     if not isinstance(source := run_dir, Algorithm):
-        source = load_run(source, checkpoint=checkpoint, allow_import=allow_import).agent(
-            agent, to_act=True
+        source = load_run(source, checkpoint=checkpoint, allow_import=allow_import).algorithm(
+            algorithm, to_act=True
         )
     if is_eager(source.predict_step):
         raise ValueError(

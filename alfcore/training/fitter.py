@@ -27,7 +27,7 @@ class Fitter:
         self._ring: Ring = ring
         self._data = data if algorithm.learns_from != "both" else None
         self._count = max(fit.source.batch_size // fit.source.window, 1)
-        self.updates, self._wait = 0, fit.source.warmup
+        self.updates, self._wait = 0, fit.source.warmup_steps
 
     @property
     def is_late(self) -> bool:
@@ -43,7 +43,7 @@ class Fitter:
         metrics = self._fit.procedure(windows)
         for module in self._fit.trains:
             self._ranks.copy_from_first(Weights(module).read())
-        self.updates, self._wait = self.updates + 1, self._fit.period
+        self.updates, self._wait = self.updates + 1, self._fit.every
         return {f"{self._fit.name}/{name}": value for name, value in metrics.items()}
 
     def state_dict(self) -> dict[str, int]:
@@ -54,7 +54,7 @@ class Fitter:
 
     def wait_again(self) -> None:
         """Repeat the wait for experience, as the ring has been lost."""
-        self._wait = max(self._wait, self._fit.source.warmup)
+        self._wait = max(self._wait, self._fit.source.warmup_steps)
 
     def _windows(self) -> Experience | None:
         parts = [part for part in (self._replayed(), self._recorded()) if part]

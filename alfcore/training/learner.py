@@ -11,6 +11,7 @@ from alfcore.data import Dataset, Ring
 from alfcore.networks.network import mode
 from alfcore.networks.weights import Weights
 from alfcore.steps import Experience
+from alfcore.storage.forms import require_like
 from alfcore.storage.shelf import Shelf
 from alfcore.training.annotating import AsIfActed
 from alfcore.training.checks import require_data
@@ -61,7 +62,7 @@ class Learner:
             )
         self.ring = _shared_ring(replays)
         """The replay, if any phase draws from one."""
-        self.warmup = max((source.warmup for source in replays), default=0)
+        self.warmup_steps = max((source.warmup_steps for source in replays), default=0)
         """The steps to collect with random actions, unless it has learned from data."""
         self.runners = [
             PhaseRunner(algorithm, phase, self.ring, data, self.ranks, compile, debug)
@@ -133,6 +134,9 @@ class Learner:
         }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
+        require_like(
+            state, self.state_dict() | {"phases": [{"updates": 0}] * len(self.runners)}, "learner"
+        )
         self.steps, self.iterations = state["steps"], state["iterations"]
         self.offline_steps = state["offline_steps"]
         self._random.bit_generator.state = state["random"]
@@ -140,7 +144,7 @@ class Learner:
         if trained != [phase["trains"] for phase in state["phases"]]:
             raise ValueError(
                 "The saved run trained other parameters, or in other phases. To go on from its "
-                "weights, start a new run with load_run(run_dir).agent()."
+                "weights, start a new run with load_run(run_dir).algorithm()."
             )
         for runner, saved in zip(self.runners, state["phases"], strict=True):
             runner.load_state_dict(saved)
@@ -194,13 +198,13 @@ class Learner:
 
 
 def _shared_ring(sources: list[Replay]) -> Ring | None:
-    layouts = [(source.capacity, source.state_stride, source.frame_stacks) for source in sources]
+    layouts = [(source.replay_size, source.state_stride, source.frame_stacks) for source in sources]
     if not layouts:
         return None
     if layouts.count(layouts[0]) < len(layouts):
         raise ValueError(
-            "Phases share one replay, so they need the same capacity, state_stride and "
+            "Phases share one replay, so they need the same replay_size, state_stride and "
             f"frame_stacks, but have {layouts}."
         )
-    capacity, state_stride, frame_stacks = layouts[0]
-    return Ring(capacity, state_stride=state_stride, frame_stacks=frame_stacks)
+    replay_size, state_stride, frame_stacks = layouts[0]
+    return Ring(replay_size, state_stride=state_stride, frame_stacks=frame_stacks)

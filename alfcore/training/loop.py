@@ -39,7 +39,7 @@ def train(
     seed: Whole = 0,
     run_dir: str | PathLike[str] | None = None,
     resume: Literal["auto"] | Which | None = None,
-    horizon: Count | None = None,
+    schedule_steps: Count | None = None,
     compile: Literal["auto"] | bool = "auto",
     device: str | torch.device | None = None,
     threads: Count | None = None,
@@ -71,7 +71,7 @@ def train(
         run_dir: Keep the config, metrics and checkpoints in this directory.
         resume: "auto" starts the run in run_dir, continues it, or returns it if it is finished.
             The other choices continue from that checkpoint.
-        horizon: The steps that schedules span. By default those that the run first asked for.
+        schedule_steps: The steps that schedules span. By default those first asked for.
         compile: Trace and compile acting and updating; "auto" does if the run is long enough.
         device: Where the algorithm runs, such as cuda. By default it stays where it is.
         threads: torch's threads during the run. By default one for small networks.
@@ -158,7 +158,7 @@ def _begin(options: SimpleNamespace, ranks: Ranks) -> Run:
     set_progress(algorithm, 0.0)
     learner = Learner(algorithm, data=options.dataset, **modes)
     collector = env and Collector(algorithm, env, **modes)
-    return Run(collector, learner, options.steps, options.horizon, offline_steps)
+    return Run(collector, learner, options.steps, options.schedule_steps, offline_steps)
 
 
 def _iterate(

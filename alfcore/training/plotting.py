@@ -10,17 +10,18 @@ import numpy as np
 
 from alfcore.extras import require
 from alfcore.options import Count, checked, suggest
+from alfcore.storage import files
 from alfcore.training.reporting import read_metrics
 from alfcore.training.saving.config import entries
 from alfcore.training.saving.directory import RunDirectory
 
 _SEEDS = ("options.seed", "environment.seed", "run.seed")
-_COMPARED = ("algorithm", "options.", "environment", "run.horizon", "machine.ranks")
+_COMPARED = ("algorithm", "options.", "environment", "run.schedule_steps", "machine.ranks")
 
 
 @checked
 def plot(
-    runs: Sequence[str | PathLike[str]],
+    run_dirs: Sequence[str | PathLike[str]],
     out: str | PathLike[str] | None = None,
     *,
     metric: str | None = None,
@@ -33,7 +34,7 @@ def plot(
     the highest, over the stretch that they all cover.
 
     Args:
-        runs: Run directories.
+        run_dirs: Run directories.
         out: Save the picture to this file, such as curves.png.
         metric: By default eval/return if every run has it, else episode/return, and else a loss.
         x: The metric along the horizontal axis, such as seconds.
@@ -42,7 +43,7 @@ def plot(
     figure = require("matplotlib.figure", "plot").Figure((7, 4.2), dpi=150, layout="constrained")
     groups: dict[tuple[tuple[str, str], ...], list[Any]] = {}
     seen = set()
-    histories = {run: read_metrics(RunDirectory(run).metrics) for run in runs}
+    histories = {run: read_metrics(RunDirectory(run).metrics) for run in run_dirs}
     if metric is None:
         evaluated = (any("eval/return" in r for r in history) for history in histories.values())
         metric = "eval/return" if all(evaluated) else "episode/return"
@@ -86,9 +87,9 @@ def _setup(run: str | PathLike[str]) -> tuple[tuple[tuple[str, str], ...], str]:
     if not path.exists():
         raise FileNotFoundError(f"There is no run in {str(run)!r}.")
     try:
-        config = dict(entries(json.loads(path.read_bytes())))
+        config = dict(entries(json.loads(files.read_at_most(path, files.MAX_HEADER_BYTES))))
         seeds = f"{config['run.seed']} {list(map(config.get, _SEEDS))}"
-    except (ValueError, KeyError, TypeError) as error:
+    except (ValueError, KeyError, TypeError, RecursionError) as error:
         raise ValueError(f"{path} is no config of a run: {error!r}") from None
     paths = [path for path in config if path.startswith(_COMPARED) and path not in _SEEDS]
     return tuple((path, config[path]) for path in paths), seeds

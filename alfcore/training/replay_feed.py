@@ -16,6 +16,7 @@ from alfcore.networks.network import device_of
 from alfcore.specs.distribution_spec import flatten_params, map_params, params_packer
 from alfcore.steps import Experience
 from alfcore.steps.experience import is_eager
+from alfcore.storage.forms import require_like
 from alfcore.training.annotating import AsIfActed
 from alfcore.training.feeds import Batch
 from alfcore.training.ranks import Ranks
@@ -51,7 +52,7 @@ class ReplayFeed:
         self.trained_rows = None if source.whole_episodes else source.window
         names = ("window", "burn_in", "lookahead", "whole_episodes", "priorities")
         options = {name: getattr(source, name) for name in names}
-        options["alpha"] = source.priority_alpha
+        options["priority_alpha"] = source.priority_alpha
         self.sampler = Sampler(ring, **options)
         self._recorded = data and DatasetSampler(data, **options)
         self._as_if_acted = data and AsIfActed(algorithm, data)
@@ -69,7 +70,7 @@ class ReplayFeed:
         source = self._source
         steps = new if isinstance(new, int) else int(new.valid.sum())
         data_share = 1.0 if isinstance(new, int) else self._data_share
-        waiting = min(max(source.warmup - self._waited, 0), steps)
+        waiting = min(max(source.warmup_steps - self._waited, 0), steps)
         self._waited += waiting
         self._owed += (steps - waiting * (data_share < 1)) * source.updates_per_step
         count, self._owed = int(self._owed + 1e-9), self._owed - int(self._owed + 1e-9)
@@ -100,6 +101,7 @@ class ReplayFeed:
         return state | {"data": self._recorded and self._recorded.state_dict()}
 
     def load_state_dict(self, state: Any) -> None:
+        require_like(state, self.state_dict() | {"data": None}, "the replay's state")
         self._owed, self._waited = state["owed"], state["waited"]
         if self._source.whole_episodes:
             self.sampler.window = state["window"]

@@ -44,7 +44,7 @@ def read_metrics(path: Path) -> list[dict[str, float]]:
         try:
             record = {k: math.nan if v is None else v for k, v in json.loads(line).items()}
             records.append(plain_numbers({"steps": record["steps"]} | record))
-        except (ValueError, TypeError, AttributeError, KeyError):
+        except (ValueError, TypeError, AttributeError, KeyError, RecursionError):
             if line.strip() and line.endswith("\n"):
                 raise ValueError(f"Line {number} of {path} is no record of metrics.") from None
     return records

@@ -21,7 +21,7 @@ def resume(
     steps: Count | None = None,
     *,
     checkpoint: Which = "latest",
-    agent: Algorithm | None = None,
+    algorithm: Algorithm | None = None,
     env: Environment | None = None,
     allow_import: bool = False,
     **options: Annotated[Any, train],
@@ -30,9 +30,9 @@ def resume(
 
     Args:
         run_dir: The run's directory.
-        steps: A new total. Schedules keep their horizon.
+        steps: A new total. The run keeps its schedule_steps.
         checkpoint: Which checkpoint to continue from.
-        agent: An algorithm built like the run's, where the file cannot build it.
+        algorithm: An algorithm built like the run's, where the file cannot build it.
         env: The same for the environment. One that is built here is closed at the end.
         allow_import: Import the modules that the run names. Allow that only for runs you trust.
         options: Options of `train` to change. Callbacks are not saved, so pass them again.
@@ -49,11 +49,13 @@ def resume(
                 f"The run's dataset is no longer in {options['data']}. Say where it is now, with "
                 "data= or --data."
             )
-    settings = rebuild(settings, False) | {"callbacks": ()} | ({"steps": steps} if steps else {})
+    with saved.explaining("options"):
+        settings = rebuild(settings, False) | {"callbacks": ()}
+    settings |= {"steps": steps} if steps else {}
     with contextlib.ExitStack() as stack:
-        agent = saved.agent(agent)
+        algorithm = saved.algorithm(algorithm)
         if env is None and saved.config["environment"]:
             env = stack.enter_context(saved.env())
         if has_eval_env and (settings | options)["eval_every"]:
             options["eval_env"] = stack.enter_context(saved.eval_env())
-        return train(agent, env, **settings | options, run_dir=run_dir, resume=checkpoint)
+        return train(algorithm, env, **settings | options, run_dir=run_dir, resume=checkpoint)

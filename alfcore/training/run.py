@@ -6,9 +6,10 @@ from typing import Any
 
 from alfcore.networks.network import device_of
 from alfcore.seeding import RandomState
+from alfcore.storage.forms import require_like
 from alfcore.training import resources
 from alfcore.training.collector import Collector
-from alfcore.training.episodes import Episode, means, summarize
+from alfcore.training.episodes import EpisodeSummary, means, summarize
 from alfcore.training.learner import Learner
 from alfcore.training.tracing import Compiled
 from alfcore.updates import set_progress
@@ -23,11 +24,11 @@ class Run:
         collector: Collector | None,
         learner: Learner,
         total_steps: int,
-        horizon: int | None = None,
+        schedule_steps: int | None = None,
         offline_steps: int = 0,
     ) -> None:
         self.algorithm, self.collector, self.learner = learner.algorithm, collector, learner
-        self.total_steps, self.horizon = total_steps, horizon or total_steps
+        self.total_steps, self.schedule_steps = total_steps, schedule_steps or total_steps
         self.offline_steps = offline_steps
         self.rank = learner.ranks.rank
         """This process's number under torchrun, and else 0."""
@@ -39,7 +40,7 @@ class Run:
         self._offline_length = resources.unroll_length(self.algorithm, 1)
         self._start, self._episode_count = time.perf_counter(), 0
         # What has happened since the last record.
-        self._episodes: list[Episode] = []
+        self._episodes: list[EpisodeSummary] = []
         self._results: list[dict[str, float]] = []
         self._work = {"steps": 0, "seconds": 0.0}
 
@@ -73,14 +74,14 @@ class Run:
     def iterate(self) -> None:
         """Collect once, and learn from that; or learn from the dataset alone."""
         steps, start = self.steps, time.perf_counter() - self.compile_seconds
-        set_progress(self.algorithm, min(steps / self.horizon, 1.0))
+        set_progress(self.algorithm, min(steps / self.schedule_steps, 1.0))
         if self.collector is None or steps < self.offline_steps:
             self._results.append(self.learner.learn_offline(self._offline_length))
         else:
             is_taught = self.offline_steps or (
                 self.learner.data and self.algorithm.learns_from == "data"
             )
-            is_warming_up = not is_taught and steps < self.learner.warmup
+            is_warming_up = not is_taught and steps < self.learner.warmup_steps
             experience = self.collector.collect(self._length, randomly=is_warming_up)
             self._results.append(self.learner.learn(experience))
             self._episodes += self.collector.episodes
@@ -90,7 +91,7 @@ class Run:
     def record(self) -> None:
         """Add a record of the iterations since the last one to the history."""
         each = self.learner.ranks.gather(list(map(tuple, self._episodes)))
-        episodes = [Episode(*episode) for of_rank in each for episode in of_rank]
+        episodes = [EpisodeSummary(*episode) for of_rank in each for episode in of_rank]
         self._episode_count += len(episodes)
         record: dict[str, float] = {
             "steps": self.steps,
@@ -128,6 +129,7 @@ class Run:
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         """Take up a state, apart from the collector's, which may not fit the environment."""
+        require_like(state, {"seconds": 0, "episode_count": 0, "results": [], "work": self._work})
         self.algorithm.load_state_dict(state["weights"])
         self.learner.load_state_dict(state["learner"])
         self._start = time.perf_counter() - state["seconds"]
@@ -137,7 +139,7 @@ class Run:
             own, noise = state["ranks"][self.rank], RandomState(device_of(self.algorithm))
             noise.load_state_dict(own["noise"])
             noise.restore()
-            self._episodes = [Episode(*episode) for episode in own["episodes"]]
+            self._episodes = [EpisodeSummary(*episode) for episode in own["episodes"]]
             for function, saved in zip(self._functions(), own["graphs"], strict=False):
                 function.load_state_dict(saved)
 

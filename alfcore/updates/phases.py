@@ -61,10 +61,10 @@ class Fit:
     """From windows to metrics. The windows' `extras` are numbers that they keep from fit to fit."""
     trains: Sequence[nn.Module]
     source: Replay
-    """Its `warmup`, `window` and layout count. `batch_size` is the most transitions in a fit."""
-    period: int = 250
+    """Its `warmup_steps`, `window` and layout count. `batch_size` limits the steps in a fit."""
+    every: int = 250
     """Steps between fits."""
     name: str = "model"
 
     def __post_init__(self) -> None:
-        check_option("period", self.period, Count)
+        check_option("every", self.every, Count)

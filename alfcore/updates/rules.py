@@ -10,6 +10,7 @@ from torch import Tensor
 
 from alfcore import nest
 from alfcore.nest import Nest
+from alfcore.storage.forms import require_like
 
 OptimizerLike: TypeAlias = (
     Literal["adam", "adamw", "rmsprop", "sgd"] | Callable[..., torch.optim.Optimizer]
@@ -144,6 +145,7 @@ class Optimize(UpdateRule):
     def restore(self, saved: Any, parameters: Sequence[Tensor]) -> OptimizerState:
         state = self.initial_state(parameters)
         if saved["kind"] == type(state.optimizer).__name__ and any(saved["slots"]):
+            self._require_fitting(saved["slots"], parameters)
             # The optimizer knows each slot's device and dtype.
             groups = state.optimizer.state_dict()["param_groups"]
             loaded = {"state": dict(enumerate(saved["slots"])), "param_groups": groups}
@@ -183,6 +185,14 @@ class Optimize(UpdateRule):
             optimizer.state = own_state
             for parameter in parameters:
                 parameter.grad = None
+
+    def _require_fitting(self, saved: list[dict[str, Any]], parameters: Sequence[Tensor]) -> None:
+        """A fused optimizer would write past the end of a slot that is too small."""
+        twins = [parameter.detach().clone() for parameter in parameters]
+        with torch.no_grad():
+            self.apply(twins, list(map(torch.ones_like, twins)), trial := self.initial_state(twins))
+        for own, slots in zip(trial.slots, saved, strict=True):
+            require_like(slots, own, "the optimizer's state", same_shapes=True)
 
 
 def total_norm(tensors: Sequence[Tensor]) -> Tensor:

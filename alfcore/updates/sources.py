@@ -49,7 +49,7 @@ class Windows(NamedTuple):
 class Rollout:
     """The experience just collected: whole, or in shuffled minibatches of windows."""
 
-    length: Count | None = None
+    unroll_length: Count | None = None
     """Steps of each environment in an iteration. By default 128, or 1,024 over all if more."""
     epochs: Count = 1
     batch_size: Count | None = None
@@ -63,7 +63,7 @@ class Rollout:
         vars(self).update(resolve_options(Rollout, vars(self)))
 
     def length_for(self, num_envs: int) -> int:
-        return self.length or max(_USUAL_LENGTH, _USUAL_STEPS // num_envs)
+        return self.unroll_length or max(_USUAL_LENGTH, _USUAL_STEPS // num_envs)
 
     def updates_per_iteration(self, length: int, num_envs: int) -> float:
         return self.epochs * max(length * num_envs / (self.batch_size or float("inf")), 1)
@@ -111,9 +111,9 @@ class Replay:
     batch_size: Count = 256
     """Transitions in a batch. LAST steps inside a window count too."""
     updates_per_step: Positive = 1.0
-    warmup: Whole = 1000
+    warmup_steps: Whole = 1000
     """Steps with random legal actions, before the first update."""
-    length: Count | None = None
+    unroll_length: Count | None = None
     """Steps of each environment in an iteration. By default 64 over all."""
     epochs: Count = 1
     """Updates on each batch that is drawn, which an eager preprocessing sees only once."""
@@ -129,7 +129,7 @@ class Replay:
     hindsight: Hindsight | None = None
     data_share: Fraction | None = None
     """The windows that come from the dataset. By default half, if the run has one."""
-    capacity: Count | None = None
+    replay_size: Count | None = None
     state_stride: Count | None = 1
     frame_stacks: Mapping[str, Any] | None = None
 
@@ -137,7 +137,7 @@ class Replay:
         vars(self).update(resolve_options(Replay, vars(self)))
 
     def length_for(self, num_envs: int) -> int:
-        return self.length or max(_STEPS_BETWEEN_REPLAYS // num_envs, 1)
+        return self.unroll_length or max(_STEPS_BETWEEN_REPLAYS // num_envs, 1)
 
     def updates_per_iteration(self, length: int, num_envs: int) -> float:
         return self.epochs * self.updates_per_step * length * num_envs

@@ -19,8 +19,10 @@ class TrustRegion(UpdateRule):
     "kl" must be differentiable, and 0 at the current parameters.
     """
 
-    def __init__(self, max_kl: float = 0.01, iterations: int = 10, damping: float = 0.1) -> None:
-        self.max_kl, self.iterations, self.damping = max_kl, iterations, damping
+    def __init__(
+        self, max_kl: float = 0.01, solver_iterations: int = 10, damping: float = 0.1
+    ) -> None:
+        self.max_kl, self.solver_iterations, self.damping = max_kl, solver_iterations, damping
 
     @eager
     def direction(self, objective: Objective) -> list[Tensor]:
@@ -39,7 +41,7 @@ class TrustRegion(UpdateRule):
 
         slope = torch.cat([part.flatten() for part in objective.gradient()])
         kl_slope = gradient(metrics["kl"], create_graph=True)
-        step = conjugate_gradient(curvature, slope, self.iterations)
+        step = conjugate_gradient(curvature, slope, self.solver_iterations)
         step = step * (2 * self.max_kl / (step @ curvature(step)).clamp_min(1e-12)).sqrt()
         if not step.isfinite().all():
             return split(step)  # for the learner to report

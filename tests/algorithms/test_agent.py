@@ -255,7 +255,7 @@ def test_the_command_takes_parts_by_name(tmp_path):
     parts = ["--reward", "diayn", "--controller", "a2c", "--representation", "vae"]
     run = ["--reward-options", "skills=3", "--steps", "100", "--run-dir", str(tmp_path)]
     assert main(["train", "agent", "CartPole-v1", *parts, *run]) == 0
-    parts = alfcore.load_run(tmp_path).agent().parts
+    parts = alfcore.load_run(tmp_path).algorithm().parts
     assert (list(map(type, parts.values())), parts.reward.skills) == ([DIAYN, VAE, A2C], 3)
 
 

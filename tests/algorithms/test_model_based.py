@@ -21,9 +21,9 @@ QUIET = {"progress": False, "compile": False}
 @pytest.mark.parametrize(
     ("make", "probe"),
     [
-        (partial(MPC, plan_length=2, gamma=0.9, **QUICK), testing.DiscountProbe()),
+        (partial(MPC, horizon=2, gamma=0.9, **QUICK), testing.DiscountProbe()),
         (
-            partial(MPC, plan_length=1, model="gp", model_options={"points": 50}),
+            partial(MPC, horizon=1, model="gp", model_options={"points": 50}),
             testing.MixedActionProbe(),
         ),
         (
@@ -105,7 +105,7 @@ def test_mbmpo_adapts_to_every_member_and_differentiates_through_that():
 
 
 def test_fits_follow_the_real_steps_and_a_saved_run_plans_again(tmp_path, capsys):
-    flags = "--warmup-steps 100 --fit-period 50 --unroll-length 25 --num-envs 1 --log-every 25"
+    flags = "--warmup-steps 100 --fit-every 50 --unroll-length 25 --num-envs 1 --log-every 25"
     flags += " --plan-length 2 --model-options max_updates=2 --eval-episodes 1 --no-progress"
     assert main(f"train mpc Pendulum-v1 --steps 200 --run-dir {tmp_path} {flags}".split()) == 0
     history = alfcore.resume(tmp_path).history
@@ -117,7 +117,7 @@ def test_fits_follow_the_real_steps_and_a_saved_run_plans_again(tmp_path, capsys
 def test_a_model_is_fitted_to_a_dataset_and_inside_an_agent():
     env = alfcore.make_env(testing.PolicyProbe(), 8, seed=0)
     data = alfcore.record(build(REPS, env), env, 200, explore=True)
-    make = partial(MPC, plan_length=1, **QUICK)
+    make = partial(MPC, horizon=1, **QUICK)
     agent = alfcore.train(build(make, env), data=data, steps=1, **QUIET).algorithm
     assert alfcore.evaluate(agent, env, 16).mean_return == 1
     run = alfcore.train(build(Agent, env, reward=DIAYN, controller=make), env, 300, **QUIET)

@@ -41,7 +41,7 @@ class TwoPrizes(FunctionalEnvironment):
             MCTS, gamma=0.8, simulations=100, candidates=50, selection=Gumbel(50), playout_steps=1
         ),
         partial(AlphaZero, **QUICK, eval_simulations=None),
-        partial(MuZero, **QUICK, warmup_steps=100, model_steps=2),
+        partial(MuZero, **QUICK, warmup_steps=100, imagined_steps=2),
     ],
     ids=lambda make: make.func.__name__,
 )
@@ -50,7 +50,7 @@ def test_it_solves_every_probe(make):
 
 
 def test_muzero_remembers_a_cue():
-    options = QUICK | {"memory": "gru", "warmup_steps": 100, "model_steps": 1, "burn_in": 2}
+    options = QUICK | {"memory": "gru", "warmup_steps": 100, "imagined_steps": 1, "burn_in": 2}
     testing.check_learns(partial(MuZero, **options, sequence_length=4), testing.MemoryProbe(gap=2))
 
 
@@ -62,7 +62,7 @@ def test_mcts_agrees_with_minimax():
 @pytest.mark.parametrize("kind", [AlphaZero, MuZero])
 def test_self_play_learns_nim(kind):
     env = alfcore.make_env(Nim, 16, seed=0)
-    own = {"model": Nim, "eval_simulations": 1} if kind is AlphaZero else {"model_steps": 2}
+    own = {"model": Nim, "eval_simulations": 1} if kind is AlphaZero else {"imagined_steps": 2}
     agent = build(kind, env, **QUICK | own | {"gamma": 1.0, "warmup_steps": 200})
     alfcore.train(agent, env, 3000, compile=False, progress=False)
 
@@ -91,7 +91,7 @@ def test_the_value_targets_of_a_game_that_the_second_player_wins():
 
 def test_reanalysis_replaces_the_findings_of_its_share_alone():
     env = alfcore.make_env("CartPole-v1", 8, seed=0)
-    agent = build(MuZero, env, reanalyze_share=0.25, model_steps=2, n_step=3)
+    agent = build(MuZero, env, reanalyze_share=0.25, imagined_steps=2, n_step=3)
     experience = Collector(agent, env).collect(5)
     stale = nest.map_structure(torch.zeros_like, experience.rollout_info)
     with torch.no_grad():
@@ -123,7 +123,7 @@ def test_an_openspiel_game_trains_resumes_and_is_evaluated_from_the_shell(tmp_pa
     )
     flags = ["--simulations", "2", "--eval-simulations", "2", "--selection", "puct"]
     assert main(["train", "alphazero", *game, *flags, "--steps", "100", "--run-dir", run]) == 0
-    assert main(["resume", run, "--steps", "200", "--horizon", "200"]) == 0
+    assert main(["resume", run, "--steps", "200", "--schedule-steps", "200"]) == 0
     capsys.readouterr()
     assert main(["eval", run, "--opponent", "random"]) == 0
     assert "draws 0%" in capsys.readouterr().out  # hex has none

@@ -39,7 +39,7 @@ def test_the_commands_follow_a_run_through(tmp_path, monkeypatch, capsys):
     assert alfcore.load_run("runs/a").config["run"]["log_every"] == 20
     assert run("eval runs/a --episodes 3 --json") == 0
     result, saved = json.loads(capsys.readouterr().out), alfcore.load_run("runs/a")
-    expected = alfcore.evaluate(saved.agent(), saved.env(), 3, seed=1_000_000)
+    expected = alfcore.evaluate(saved.algorithm(), saved.env(), 3, seed=1_000_000)
     assert (result["mean_return"], result["lengths"]) == (expected.mean_return, expected.lengths)
     assert result["steps"] >= 200
     assert run("plot runs/a runs/b --out curves.png") == 0
@@ -88,7 +88,7 @@ def test_flags_override_a_config_file_however_it_was_saved(data, tmp_path):
     flags = f"--config {tmp_path}/a.toml --gamma 0.7 --env-kwargs length=4 --run-dir {tmp_path}/run"
     assert run(f"train ppo tests.toys:Counter {flags} {SMALL}") == 0
     saved = alfcore.load_run(tmp_path / "run")
-    options, environment = saved.agent().options, saved.config["environment"]
+    options, environment = saved.algorithm().options, saved.config["environment"]
     assert (saved.config["run"]["steps"], environment["max_episode_steps"]) == (100, 10)
     assert environment["env_kwargs"] == {"length": 4, "terminated": False, "truncated": True}
     expected = {

@@ -76,7 +76,7 @@ def test_priorities_and_hindsight_work_as_in_a_ring():
     seen = {"achieved_goal": np.arange(4.0), "desired_goal": np.full(4, 9.0)}
     spec, random = dict.fromkeys(seen, TensorSpec(())), np.random.default_rng(0)
     data = Dataset.from_episodes([Episode(seen, [1, 1, 1], [0, 0, 0])] * 2, spec, SPECS[1])
-    sampler = DatasetSampler(data, priorities="proportional", alpha=1.0)
+    sampler = DatasetSampler(data, priorities="proportional", priority_alpha=1.0)
     sampler.update(draw := sampler.draw(6, random), np.array([1e-6] * 4 + [1, 1e-6]))
     draw = sampler.draw(100, random)
     hindsight = Hindsight(lambda achieved, desired, _: achieved == desired, share=1.0)
@@ -99,7 +99,7 @@ def test_shards_and_selections_hold_their_own_episodes(data):
 
 def test_annotations_are_added_beside_the_originals_and_are_saved(data, tmp_path):
     data = data.select([2, 0])
-    marked = data.annotate("value", lambda e: {"v": -e.time_step.observation}, size=1)
+    marked = data.annotate("value", lambda e: {"v": -e.time_step.observation}, batch_size=1)
     marked = marked.annotate("reward", lambda e: 100 + e.time_step.reward)
     for dataset in (marked, Dataset.load(marked.save(tmp_path / "d").path)):
         [batch] = dataset.batches(2, None, shuffle=False)

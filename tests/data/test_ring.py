@@ -177,7 +177,7 @@ def test_an_update_to_an_overwritten_slot_is_dropped(random):
     ring = Ring(4)
     ring.add(rows(range(4)))
     sampler, old = (
-        Sampler(ring, priorities="proportional", alpha=1),
+        Sampler(ring, priorities="proportional", priority_alpha=1),
         Draw(np.array([0, 2]), np.array([0, 0]), None),
     )
     sampler.draw(1, random)

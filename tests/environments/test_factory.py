@@ -73,8 +73,8 @@ def test_the_random_environment_obeys_its_specs_durations_and_seed():
             action_spec,
             batch_size=8,
             end_probability=0.5,
-            min_duration=2,
-            max_duration=3,
+            min_episode_steps=2,
+            max_episode_steps=3,
             reward_fn=lambda observation, action: observation["x"] * action["pick"],
         )
         steps = nest.stack([make_env(env, seed=3).reset(), *(env.step(action) for _ in range(40))])

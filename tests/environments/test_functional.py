@@ -44,7 +44,7 @@ class Walk(FunctionalEnvironment):
     """Adds its actions up, and terminates at 2."""
 
     observation_spec, action_spec = TensorSpec(()), BoundedTensorSpec((), torch.float32, 0.25, 1)
-    info_spec = {"is_success": TensorSpec(())}  # noqa: RUF012
+    env_info_spec = {"is_success": TensorSpec(())}  # noqa: RUF012
 
     def reset(self, batch_size):
         return torch.zeros(batch_size)
@@ -52,7 +52,7 @@ class Walk(FunctionalEnvironment):
     def step(self, state, action):
         return Transition(state + action, 10 * action, state + action >= 2)
 
-    def info(self, state):
+    def env_info(self, state):
         return {"is_success": (state >= 2).float()}
 
 

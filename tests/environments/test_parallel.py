@@ -91,7 +91,7 @@ def at_step_3(event):
 )
 def test_a_failing_worker_is_an_error_that_says_where(factory, message):
     def play():
-        env = ParallelAlfEnvironment([Counter] * 3 + [factory], workers=2, timeout=3)
+        env = ParallelAlfEnvironment([Counter] * 3 + [factory], workers=2, worker_timeout=3)
         for _ in range(5):
             env.step(torch.zeros(4, dtype=torch.int64))
 

@@ -6,7 +6,7 @@ import alfcore
 from alfcore import testing
 from alfcore.algorithms import MCTS, PPO, QTOpt
 from alfcore.data import Dataset, Episode
-from alfcore.models import Networks, WorldModel
+from alfcore.models import NetworkPredictor, WorldModel
 from alfcore.models.predictor import Examples
 from alfcore.models.scores import score
 from alfcore.models.stopping import EarlyStopping
@@ -93,9 +93,9 @@ def test_a_row_keeps_its_poisson_weights_and_its_side_as_the_data_grows():
 
 
 def test_the_batched_pass_equals_each_member_alone_and_every_member_steps():
-    together, inputs = Networks(1, 1, 1, members=3), torch.randn(3, 4, 1)
+    together, inputs = NetworkPredictor(1, 1, 1, members=3), torch.randn(3, 4, 1)
     for member in range(3):
-        alone = Networks(1, 1, 1, members=1)
+        alone = NetworkPredictor(1, 1, 1, members=1)
         alone.load_state_dict({k: v[member][None] for k, v in together.state_dict().items()})
         assert_close(alone(inputs[member][None]).mean[0], together(inputs).mean[member], 1e-6)
     model = WorldModel(*SPECS, members=3, noisy=False)

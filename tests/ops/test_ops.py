@@ -2,6 +2,7 @@ import pytest
 import torch
 
 from alfcore import ops
+from alfcore.ops.statistics import masked_moments
 
 FIRST, MID, LAST = 0, 1, 2
 
@@ -35,7 +36,7 @@ def test_advantages_do_not_cross_episodes():
 )
 def test_n_steps_stop_where_the_episode_or_the_data_does(rest, expected):
     assert (
-        ops.n_step_return(*sequence((0, 0, FIRST, 1), (1, 0, MID, 1), *rest), 0.5, n=3)[0]
+        ops.n_step_return(*sequence((0, 0, FIRST, 1), (1, 0, MID, 1), *rest), 0.5, n_step=3)[0]
         == expected
     )
 
@@ -82,7 +83,7 @@ def test_unequal_shapes_are_refused():
 
 def test_statistics_ignore_invalid_steps():
     values, valid = torch.tensor([1.0, torch.nan, 5.0]), torch.tensor([True, False, True])
-    assert ops.masked_moments(values, valid) == (3, 4)
+    assert masked_moments(values, valid) == (3, 4)
     assert ops.standardize(values, valid)[valid].tolist() == [-1, 1]
     assert ops.masked_mean(values, valid & False) == 0
 

@@ -229,7 +229,7 @@ def test_the_command_records_and_learns_from_that(tmp_path, monkeypatch, capsys)
         assert main(command.split()) == 0, command
     returns = json.loads(capsys.readouterr().out)["returns"]
     assert Dataset.load("data/expert").returns.tolist() == pytest.approx(returns)
-    assert alfcore.load_run("runs/gail").agent().parts.reward.use_action is False
+    assert alfcore.load_run("runs/gail").algorithm().parts.reward.use_action is False
     shutil.rmtree("data")
     assert main(["eval", "runs/bc", "--env", "Pendulum-v1", "--episodes", "1"]) == 0
     for command, message in [("eval runs/bc", "with --env"), ("train bc", "a dataset with --data")]:

@@ -51,7 +51,7 @@ def test_a_run_on_the_device_is_resumed_there(name, tmp_path):
     def trained(steps, **options):
         env = alfcore.make_env(name, 2, seed=0)
         agent = small_ppo(env)
-        alfcore.train(agent, env, steps, horizon=96, progress=False, **options)
+        alfcore.train(agent, env, steps, schedule_steps=96, progress=False, **options)
         return agent, env
 
     with pretend_gpu() as device:

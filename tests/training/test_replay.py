@@ -57,18 +57,20 @@ class Summing(Algorithm):
 
 def one_update(length, **source):
     env = alfcore.make_env(partial(Counter, 100))
-    agent = build(Summing, env, source=Replay(warmup=0, updates_per_step=1 / length, **source))
+    agent = build(
+        Summing, env, source=Replay(warmup_steps=0, updates_per_step=1 / length, **source)
+    )
     learner = Learner(agent)
     return agent, learner, learner.learn(Collector(agent, env).collect(length))
 
 
 def test_a_window_starts_from_its_stored_state():
-    agent, _, metrics = one_update(5, window=2, batch_size=2, capacity=3)
+    agent, _, metrics = one_update(5, window=2, batch_size=2, replay_size=3)
     assert (agent.seen[0][0][:2, 0].tolist(), metrics["loss/sum"]) == ([4, 5], 4.5)
 
 
 def test_burn_in_adds_no_loss_and_no_gradient():
-    _, _, metrics = one_update(5, window=1, burn_in=1, batch_size=1, capacity=3)
+    _, _, metrics = one_update(5, window=1, burn_in=1, batch_size=1, replay_size=3)
     assert (metrics["loss/sum"], metrics["gradient_norm"]) == (5, 1)
 
 

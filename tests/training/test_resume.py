@@ -146,8 +146,8 @@ def test_a_longer_run_keeps_its_horizon_and_says_so(tmp_path):
     with pytest.warns(ResumeWarning, match="end at step 64 and then hold learning_rate at 0.002"):
         longer = alfcore.resume(tmp_path, 128)
     assert longer.metrics["learning_rate"] == pytest.approx(0.002)
-    assert_same_weights(longer, trained("Pendulum-v1", make, 128, horizon=64))
-    stretched = quietly_resumed(tmp_path, 256, horizon=256)
+    assert_same_weights(longer, trained("Pendulum-v1", make, 128, schedule_steps=64))
+    stretched = quietly_resumed(tmp_path, 256, schedule_steps=256)
     assert stretched.metrics["learning_rate"] == pytest.approx(0.01 - 0.008 * 240 / 256)
 
 
@@ -202,7 +202,7 @@ def test_any_metric_chooses_the_best_and_it_survives_a_resume(best_is, step, tmp
     options = {"best_by": "mine", "best_is": best_is, "log_every": 1, "callbacks": [score]}
     trained("Pendulum-v1", steps=64, run_dir=tmp_path, **options)
     quietly_resumed(tmp_path, 128, callbacks=[score])
-    expected = trained("Pendulum-v1", steps=step, horizon=64).algorithm.state_dict()
+    expected = trained("Pendulum-v1", steps=step, schedule_steps=64).algorithm.state_dict()
     assert_close(weights(tmp_path, checkpoint="best"), dict(expected))
     with pytest.warns(ResumeWarning, match="Did you mean 'episode/return'"):
         trained(run_dir=tmp_path / "other", best_by="episode/retrun")
@@ -315,7 +315,7 @@ def test_a_signal_to_the_whole_job_saves_first_and_the_lock_goes_with_it(number,
     saved = alfcore.load_run(tmp_path).steps
     assert saved >= records(tmp_path)[-1]["steps"] > 0
     resumed = quietly_resumed(tmp_path, saved + 100, progress=False)
-    assert_same_weights(resumed, trained(steps=saved + 100, horizon=10**9))
+    assert_same_weights(resumed, trained(steps=saved + 100, schedule_steps=10**9))
 
 
 def test_a_notebooks_classes_resume_when_they_are_passed(tmp_path):
@@ -332,9 +332,11 @@ def test_a_notebooks_classes_resume_when_they_are_passed(tmp_path):
     options = {"env_options": {"replay_on_resume": True}}
     half_trained(tmp_path, lambda: CueTask(), make, **options)
     env = alfcore.make_env(lambda: CueTask(), 2, replay_on_resume=True)
-    with pytest.raises(ValueError, match=rf"call: resume\('{tmp_path}', agent=agent\)"):
+    with pytest.raises(ValueError, match=rf"call: resume\('{tmp_path}', algorithm=algorithm\)"):
         alfcore.resume(tmp_path)
-    with pytest.raises(ValueError, match=rf"call: resume\('{tmp_path}', agent=agent, env=env\)"):
-        alfcore.resume(tmp_path, agent=make(env))
-    resumed = quietly_resumed(tmp_path, agent=make(env), env=env)
+    with pytest.raises(
+        ValueError, match=rf"call: resume\('{tmp_path}', algorithm=algorithm, env=env\)"
+    ):
+        alfcore.resume(tmp_path, algorithm=make(env))
+    resumed = quietly_resumed(tmp_path, algorithm=make(env), env=env)
     assert_same_weights(resumed, trained(CueTask, make, 200, **options))

@@ -10,6 +10,7 @@ from typing import Any, Self
 
 from alfcore.options import suggest
 from alfcore.storage import UnreadableFileError
+from alfcore.storage.forms import explaining_misfit
 from alfcore.training import reporting
 from alfcore.training.ranks import Ranks
 from alfcore.training.run import Run
@@ -61,7 +62,7 @@ class Keeper:
     def attach(self, run: Run) -> reporting.Reporter:
         """Bring the run to its saved state, or else save its start. Returns the reporter."""
         self._run, options = run, self._options
-        options.horizon = run.horizon
+        options.schedule_steps = run.schedule_steps
         self._config = make_config(options, self._ranks.size)
         self._deadline = time.monotonic() + options.checkpoint_seconds
         if self._saved:
@@ -104,7 +105,7 @@ class Keeper:
         if directory.has_checkpoint or options.resume not in (None, "auto"):
             self._saved = SavedRun(directory.load(self._which), repr(directory.name))
             saved = self._saved.config["run"]
-            options.horizon = options.horizon or saved["horizon"]
+            options.schedule_steps = options.schedule_steps or saved["schedule_steps"]
             options.compile = saved["compile"] if options.compile == "auto" else options.compile
         else:
             directory.require_vacant()
@@ -115,10 +116,11 @@ class Keeper:
 
     def _take_up(self, saved: SavedRun) -> None:
         run, self._replay = self._run, saved.contents.get("replay")
-        notes = restore(run, saved, self._config, self._options, self._directory.shelf)
+        with explaining_misfit(repr(self._directory.name)):
+            notes = restore(run, saved, self._config, self._options, self._directory.shelf)
         records = reporting.read_metrics(self._directory.metrics)
         run.history = [record for record in records if record["steps"] <= run.steps]
-        with contextlib.suppress(FileNotFoundError, UnreadableFileError):
+        with contextlib.suppress(FileNotFoundError, UnreadableFileError), explaining_misfit("best"):
             best = self._directory.load("best")["record"]
             if self._which == "latest" or best["steps"] <= run.steps:  # or it is abandoned too
                 self._best = self._score(best)

@@ -127,5 +127,8 @@ def _describe(value: Any, _: str) -> Any:
     found: Any = sys.modules.get(module)
     for part in path.split("."):
         found = getattr(found, part, None)
+    package = module.rpartition(".")[0]
+    if package.startswith("alfcore.") and getattr(sys.modules[package], path, None) is value:
+        module = package  # the public name outlasts the file that defines it
     is_importable = found is value and module != "__main__"
     return {"$import" if is_importable else "$object": f"{module}:{path}"}

@@ -15,7 +15,7 @@ from alfcore.training.saving.saved import SavedRun
 from alfcore.updates.schedules import dials_of
 
 # Changing these leaves the weights as they would have been.
-_HARMLESS = ("run.progress", "run.data", "environment.seed", "environment.timeout", "specs.")
+_HARMLESS = ("run.progress", "run.data", "environment.seed", "environment.worker_timeout", "specs.")
 _SAME_EPISODES = ("environment.workers", "environment.start_method")
 
 
@@ -37,7 +37,7 @@ def restore(
 ) -> list[str]:
     """Load `saved` into a run that was built from `options`, as `config` describes them."""
     contents = saved.contents
-    saved.agent(run.algorithm)
+    saved.algorithm(run.algorithm)
     changed = differences(saved.config, config)
     changed = {path: pair for path, pair in changed.items() if not path.startswith(_HARMLESS)}
     notes = [f"{path} was {was}, and is {now}" for path, (was, now) in changed.items()]
@@ -113,10 +113,11 @@ def _callbacks_work(
 def _ended_schedules(run: Run) -> Iterator[str]:
     dials = dials_of(run.algorithm).items()
     ends = [f"{name} at {dial.setting(1.0):g}" for name, dial in dials if callable(dial.setting)]
-    if ends and run.total_steps > run.horizon:
+    if ends and run.total_steps > run.schedule_steps:
         yield (
-            f"schedules end at step {run.horizon:,} and then hold {', '.join(ends)}; to stretch "
-            f"them, give horizon={run.total_steps} or --horizon {run.total_steps}"
+            f"schedules end at step {run.schedule_steps:,} and then hold {', '.join(ends)}; "
+            f"to stretch them, give schedule_steps={run.total_steps} or "
+            f"--schedule-steps {run.total_steps}"
         )
 
 

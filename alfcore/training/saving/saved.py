@@ -1,4 +1,4 @@
-"""Reading a run back: its config, its agent and its environment."""
+"""Reading a run back: its config, its algorithm and its environment."""
 
 import importlib
 import json
@@ -18,11 +18,25 @@ from alfcore.environments import AlfEnvironment, make_env
 from alfcore.nest import Nest
 from alfcore.options import check_option, checked
 from alfcore.specs import spec_from_json
+from alfcore.specs.values import require_tensor_specs
 from alfcore.storage import UnreadableFileError, files
+from alfcore.storage.forms import explaining_misfit, require_like
 from alfcore.training.saving.config import Config
 from alfcore.training.saving.directory import RunDirectory, Which
 from alfcore.training.saving.references import NeedsCodeError, import_trusted, rebuild
 from alfcore.updates import Scheduled
+
+_RUN = {"seed": 0, "schedule_steps": 0, "compile": False, "eval_episodes": 0}
+_FORM = {
+    "config": {
+        "algorithm": {},
+        "options": {},
+        "environment": None,
+        "run": _RUN | dict.fromkeys(["data", "eval_env", "eval_every"]),
+        "specs": {"observation": {}, "action": {}},
+    },
+    "state": {"weights": {}, "learner": {"steps": 0}},
+}
 
 
 class SavedRun:
@@ -31,6 +45,8 @@ class SavedRun:
     def __init__(self, contents: Any, source: str, allow_import: bool = False) -> None:
         if not isinstance(contents, dict) or not {"config", "state"} <= contents.keys():
             raise UnreadableFileError(f"{source} is no checkpoint of a run.")
+        with explaining_misfit(source):
+            require_like(contents, _FORM)
         self.contents, self._source, self._allow_import = contents, source, allow_import
         self.config: Config = contents["config"]
         """As in config.json."""
@@ -38,33 +54,37 @@ class SavedRun:
 
     def specs(self) -> tuple[Nest, Nest]:
         """Those of the observation and of the action."""
-        observation, action = (
-            json.dumps(self.config["specs"][n]) for n in ("observation", "action")
-        )
-        return spec_from_json(observation), spec_from_json(action)
+        with explaining_misfit(self._source):
+            seen, done = (
+                spec_from_json(json.dumps(self.config["specs"][name]))
+                for name in ("observation", "action")
+            )
+            require_tensor_specs((seen, done), "specs")
+        return seen, done
 
-    def agent(self, agent: Algorithm | None = None, *, to_act: bool = False) -> Algorithm:
+    def algorithm(self, algorithm: Algorithm | None = None, *, to_act: bool = False) -> Algorithm:
         """The algorithm with the saved weights: built anew, or else the one that is passed.
 
         With `to_act`, options that only training needs get their defaults if they need code.
         """
-        if agent is None:
-            with self.explaining("agent"):
+        if algorithm is None:
+            with self.explaining("algorithm"):
                 kind, options = self._algorithm(to_act)
-            agent = kind(*self.specs(), **options)
+            algorithm = kind(*self.specs(), **options)
         require_same_specs(
-            check_option("agent", agent, Algorithm), *self.specs(), "The saved run's"
+            check_option("algorithm", algorithm, Algorithm), *self.specs(), "The saved run's"
         )
         weights = self.contents["state"]["weights"]
-        ours, theirs = _shapes(agent.state_dict()), _shapes(weights)
+        ours, theirs = _shapes(algorithm.state_dict()), _shapes(weights)
         for name in ours | theirs:
             if ours.get(name) != theirs.get(name):
                 raise ValueError(
-                    f"The agent is not built like that of {self._source}: its {name} is "
+                    f"The algorithm is not built like that of {self._source}: its {name} is "
                     f"{ours.get(name, 'absent')}, and the saved one {theirs.get(name, 'absent')}."
                 )
-        agent.load_state_dict(weights)
-        return agent
+        with explaining_misfit(self._source):
+            algorithm.load_state_dict(weights)
+        return algorithm
 
     def env(self, **changes: Any) -> AlfEnvironment:
         """Build the run's environment, with options of `make_env` changed.
@@ -87,7 +107,7 @@ class SavedRun:
             recipe = rebuild(document, self._allow_import)
             recipe["env"] = self._vetted(recipe["env"])
             recipe["wrappers"] = tuple(map(self._vetted, recipe["wrappers"]))
-        env_kwargs = recipe["env_kwargs"] | dict(changes.get("env_kwargs") or {})
+            env_kwargs = recipe["env_kwargs"] | dict(changes.get("env_kwargs") or {})
         changed = set(changes.get("env_kwargs") or {}) - {"render_mode"}
         if changed and self.config["options"].get("model"):
             warnings.warn(
@@ -126,7 +146,8 @@ class SavedRun:
     @contextmanager
     def explaining(self, argument: str) -> Iterator[None]:
         try:
-            yield
+            with explaining_misfit(self._source):
+                yield
         except NeedsCodeError as error:
             error.argument = argument
             error.args = (f"Cannot build the {argument} of {self._source}: {error.args[0]}.",)
