@@ -24,7 +24,7 @@ from alfcore.steps import AlgStep, Experience, TimeStep, eager
 from alfcore.steps.experience import is_eager
 from alfcore.updates import Fit, Phase, Replay, Rollout
 
-_KINDS = {"reward": RewardPart, "representation": Part, "controller": Algorithm}
+ROLES = {"reward": RewardPart, "representation": Part, "controller": Algorithm}
 _WINDOW, _BURN_IN = 16, 4
 
 
@@ -37,7 +37,7 @@ class Agent(Algorithm):
     omitted_options: ClassVar = {"learning_rate", "optimizer", "max_grad_norm"}
 
     controller: Factory = "ppo"
-    """Chooses the actions. A name, or from Python any callable of the two specs."""
+    """Chooses the actions. A name, module:Class in a command, or a callable of the two specs."""
     representation: Factory | None = None
     """A part whose output the controller sees in place of the observation."""
     reward: Factory | None = None
@@ -57,7 +57,7 @@ class Agent(Algorithm):
         self.parts: Any = torch.nn.ModuleDict()
         passed: dict[str, Any] = {"memory": self.memory} if self.memory else {}
         passed |= {"critic_only": ["critic_only"]} if self.critic_only else {}
-        for name in _KINDS:
+        for name in ROLES:
             options = self.options[f"{name}_options"] or {}
             if self.options[name]:
                 self._add(name, {**options, **(passed if name == "controller" else {})})
@@ -164,9 +164,9 @@ class Agent(Algorithm):
     def _add(self, name: str, options: dict[str, Any]) -> None:
         outputs = {known: part.output_spec for known, part in self.parts.items()}
         specs = self._shown(name, self.observation_spec, outputs), self.action_spec
-        seed = derive_seed(self.seed, list(_KINDS).index(name))
+        seed = derive_seed(self.seed, list(ROLES).index(name))
         part = from_factory(self.options[name], specs, seed, options)
-        role = next((role for role, kind in _KINDS.items() if isinstance(part, kind)), None)
+        role = next((role for role, kind in ROLES.items() if isinstance(part, kind)), None)
         if role != name:
             raise ValueError(
                 f"The {name} cannot be a {type(part).__name__}, which is "

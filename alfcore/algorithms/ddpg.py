@@ -74,10 +74,6 @@ class DDPG(QActor):
         state = state._replace(actor=actor_state, critic=critic_state)
         return AlgStep(Features(seen, judged), state, LossInfo({"actor": -value}))
 
-    def after_update(self) -> None:
-        self.target.follow()
-        self.target_actor.follow()
-
     def phases(self) -> list[Phase]:
         others: list[Any] = [self.critic, *self.parameters_apart_from(self.actor)]
         source = self.replay()

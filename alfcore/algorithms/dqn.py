@@ -59,9 +59,6 @@ class DQN(Greedy):
         info = LossInfo({"value": squared * (error - squared / 2)}, {"value": value}, error)
         return AlgStep(features, State(online_state, target_state), info)
 
-    def after_update(self) -> None:
-        self.target.follow()
-
 
 class QTOpt(DQN):
     """Double Q-learning in which an optimiser finds the best continuous action."""

@@ -57,6 +57,3 @@ class IQL(QActor):
         )
         state = TrainState(actor_state, critic_state, state.next_actor, next_critic)
         return AlgStep(Features(seen, judged), state, info)
-
-    def after_update(self) -> None:
-        self.target.follow()

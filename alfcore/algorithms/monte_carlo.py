@@ -88,9 +88,6 @@ class CorrectedMonteCarloQ(MonteCarloQ):
         corrected = steps._replace(reward=steps.reward - advantage.roll(1, 0))
         return self.discounted(corrected, best).add(advantage)
 
-    def after_update(self) -> None:
-        self.target.follow()
-
 
 class SupervisedQ(Episodic):
     """Q is the logit of an episode's success, given the mean of its actions from there on."""

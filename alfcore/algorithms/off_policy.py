@@ -11,7 +11,7 @@ from alfcore import nest, ops
 from alfcore.algorithms.replaying import Replaying
 from alfcore.data import Hindsight
 from alfcore.nest import Nest
-from alfcore.networks import ActionValues, EncodingNetwork, Network, Percept
+from alfcore.networks import ActionValues, EncodingNetwork, Network, Percept, Target
 from alfcore.networks.network import mode
 from alfcore.options import Count, Range
 from alfcore.steps import Experience, TimeStep
@@ -102,6 +102,12 @@ class OffPolicy(Replaying):
     def transitions(self, experience: Experience) -> Transitions:
         steps = self.with_scalar_reward(experience.time_step)
         return Transitions(steps, self.percept(steps), experience.action, self.gamma, self.n_step)
+
+    def after_update(self) -> None:
+        """Move each `Target` that is an attribute."""
+        for module in self.children():
+            if isinstance(module, Target):
+                module.follow()
 
     def replay(self, **changes: Any) -> Replay:
         return super().replay(**{"hindsight": self.hindsight} | changes)

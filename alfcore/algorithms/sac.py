@@ -87,6 +87,3 @@ class SAC(QActor):
         wanted = [torch.full_like(most, self._continuous_target), self.discrete_entropy * most]
         entropy = [continuous - self._log_volume, discrete]
         return leaves, torch.stack(entropy, -1), torch.stack(wanted, -1)
-
-    def after_update(self) -> None:
-        self.target.follow()

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from alfcore.algorithms import Agent, Algorithm, Part, RewardPart
+from alfcore.algorithms.agent import ROLES
 from alfcore.algorithms.naming import built_in, is_algorithm
 from alfcore.cli.config_file import ConfigFile, read_config
 from alfcore.cli.flags import Omissible, flag_group, parse, positional
@@ -26,7 +27,7 @@ _NUM_ENVS = 8
 
 class ControllerOptions:
     controller: str = "sac"
-    """The algorithm that acts for this reward."""
+    """The algorithm that acts for this reward: a name, or module:Class."""
     controller_options: Mapping[str, Any] | None = None
     """Its options."""
     memory: Memory = None
@@ -50,6 +51,9 @@ def main(arguments: Sequence[str]) -> int:
         raise ValueError(f"Name an environment after {arguments[0]}, or a dataset with --data.")
     if issubclass(kind, RewardPart):
         kind, options = Agent, vars(flags.controller) | {"reward": kind, "reward_options": options}
+    if issubclass(kind, Agent):
+        roles = [role for role in ROLES if isinstance(options[role], str) and ":" in options[role]]
+        options |= {role: _find_algorithm(options[role]) for role in roles}
     with contextlib.ExitStack() as stack:
         env = None
         if flags.env:

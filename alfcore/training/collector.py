@@ -59,7 +59,7 @@ class Collector:
         runs: list[Any] = [algorithm.rollout_step]
         if self._functional:
             rules = self._functional.rules.to(self._device)
-            runs += [rules.reset, rules.step, rules.observe, rules.player, rules.info]
+            runs += [rules.reset, rules.step, rules.observe, rules.player, rules.env_info]
         self._step = self._act_and_advance if self._functional else self._act
         self._random_actions = RandomActions(algorithm.observation_spec, algorithm.action_spec)
         # Our adapter casts every step to its specs. A state might change its dtype.
