@@ -52,8 +52,9 @@ def main(arguments: Sequence[str]) -> int:
     if issubclass(kind, RewardPart):
         kind, options = Agent, vars(flags.controller) | {"reward": kind, "reward_options": options}
     if issubclass(kind, Agent):
-        roles = [role for role in ROLES if isinstance(options[role], str) and ":" in options[role]]
-        options |= {role: _find_algorithm(options[role]) for role in roles}
+        for role in ROLES:
+            if isinstance(name := options.get(role), str) and ":" in name:
+                options[role] = _find_algorithm(name)
     with contextlib.ExitStack() as stack:
         env = None
         if flags.env:

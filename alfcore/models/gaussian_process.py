@@ -52,7 +52,7 @@ class GaussianProcess(Predictor):
         scale = self.noises[: self._sizes[0]].sqrt().expand_as(mean)
         return Outputs(mean, scale, chances.logit(1e-6))
 
-    def doubt(self, inputs: Tensor) -> Tensor:
+    def epistemic_variance(self, inputs: Tensor) -> Tensor:
         points = self.points[self.is_used].double()
         across = self.variances[:, None, None] * self._similarity(points, inputs.double())
         explained = torch.linalg.solve_triangular(self._root(points), across, upper=False)

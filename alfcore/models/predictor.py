@@ -68,7 +68,7 @@ class Predictor(nn.Module, abc.ABC):
     def forward(self, inputs: Tensor) -> Outputs:
         """From each member's rows, `[M, N, size]`."""
 
-    def doubt(self, inputs: Tensor) -> Tensor | float:
+    def epistemic_variance(self, inputs: Tensor) -> Tensor | float:
         """For `[N, size]`, any variance of the outputs beyond that between the members."""
         return 0.0
 

@@ -7,6 +7,8 @@ from torch import Tensor
 
 
 class Scores(NamedTuple):
+    """How well a model predicts one quantity on held-out data."""
+
     mse: float
     """The mean squared error of the mean; for a category or a termination, that of its chances."""
     sharpness: float

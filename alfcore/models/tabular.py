@@ -11,6 +11,8 @@ from alfcore.options import Fraction, check_option
 
 
 class Solution(NamedTuple):
+    """A policy for a `TabularMDP`, and what it is worth."""
+
     policy: Tensor
     """`[S, A]`, the chance of each action."""
     values: Tensor

@@ -22,6 +22,8 @@ class Variables(NamedTuple):
 
 
 class Transform(nn.Module, abc.ABC):
+    """An invertible change of a model's variables."""
+
     @abc.abstractmethod
     def forward(self, variables: Variables) -> Variables: ...
 

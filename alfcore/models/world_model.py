@@ -49,6 +49,8 @@ class Belief(NamedTuple):
 
 
 class Forecast(NamedTuple):
+    """One quantity as a model predicts it."""
+
     distribution: Nest
     """With the noise and the doubt together."""
     epistemic: Nest
@@ -56,6 +58,8 @@ class Forecast(NamedTuple):
 
 
 class Prediction(NamedTuple):
+    """All that a `WorldModel` predicts of a step."""
+
     dynamics: Forecast
     """Of the next observation, leaf by leaf."""
     reward: Forecast

@@ -54,6 +54,8 @@ def _require_floats(spec: TensorSpec, who: str) -> BoundedTensorSpec:
 
 
 class CategoricalHead(nn.Module):
+    """One choice for each element."""
+
     def __init__(self, input_size: int, spec: TensorSpec) -> None:
         super().__init__()
         self.spec = require_choices(spec, "A categorical head")
@@ -64,6 +66,8 @@ class CategoricalHead(nn.Module):
 
 
 class BernoulliHead(nn.Module):
+    """A 0 or a 1 for each element."""
+
     def __init__(self, input_size: int, spec: TensorSpec) -> None:
         super().__init__()
         self.spec = require_choices(spec, "A Bernoulli head")

@@ -11,14 +11,14 @@ from alfcore.networks.heads import Projection
 class ScalarHead(nn.Module):
     """Logits over the integers of h(x) = sign(x) (sqrt(|x| + 1) - 1) (Schrittwieser et al. 2020).
 
-    It starts at 0, and can give numbers up to `limit` in size.
+    It starts at 0, and can give numbers up to `value_limit` in size.
     """
 
     support: Tensor
 
-    def __init__(self, input_size: int, limit: float) -> None:
+    def __init__(self, input_size: int, value_limit: float) -> None:
         super().__init__()
-        reach = math.ceil(math.sqrt(limit + 1) - 1)
+        reach = math.ceil(math.sqrt(value_limit + 1) - 1)
         self.register_buffer("support", torch.arange(-reach, reach + 1.0), persistent=False)
         self.logits = Projection(input_size, (len(self.support),))
         # Mass that is left on far bins would blur small values for a long time.

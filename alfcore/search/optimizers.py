@@ -22,6 +22,8 @@ Objective: TypeAlias = Callable[[Nest], Tensor]
 
 @dataclass(frozen=True)
 class ActionOptimizer(abc.ABC):
+    """Finds the action that an objective values most, for each row of a batch."""
+
     samples: Count = 64
     """The candidates of a round."""
     chunk: Count | None = None

@@ -24,6 +24,8 @@ _SCORE_SPREAD = 0.3
 
 
 class Plan(NamedTuple):
+    """The best sequence of actions that a `Planner` found."""
+
     action: Nest
     """The first one, `[B, ...]`."""
     value: Tensor

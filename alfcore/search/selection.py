@@ -16,6 +16,8 @@ from alfcore.search.tree import Leaves, Tree
 
 
 class Selection(abc.ABC):
+    """A rule for walking the tree and choosing at its root. Subclass it as a dataclass."""
+
     def __post_init__(self) -> None:
         vars(self).update(resolve_options(type(self), vars(self)))
 

@@ -18,6 +18,8 @@ Model: TypeAlias = Callable[[Nest, Nest], Node]
 
 
 class SearchResult(NamedTuple):
+    """What `mcts` chose at each root, and the tree that it grew."""
+
     action: Nest
     """`[B, ...]`."""
     policy: Tensor

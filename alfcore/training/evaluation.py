@@ -27,6 +27,8 @@ _OUTCOMES = {"wins": 1, "draws": 0, "losses": -1}
 
 @dataclass(frozen=True)
 class Evaluation:
+    """What `evaluate` found: each episode's return and length, and their means."""
+
     returns: list[float]
     lengths: list[int]
     metrics: dict[str, float]
