@@ -114,6 +114,13 @@ CELLS = [
 ]
 
 
+def richest(name):
+    """A cell of this algorithm with as many features as it takes. Some have each memory."""
+    action = {"dqn": "multi-discrete", "ddpg": "continuous", "td3": "continuous"}.get(name, "mixed")
+    memory = {"ppo": "lstm", "a2c": "transformer", "dqn": "external", "mpc": "gru"}.get(name)
+    return Cell(name, "nested", action, action != "continuous", memory)
+
+
 def pairs(cell):
     return set(itertools.combinations(enumerate(cell), 2))
 

@@ -8,12 +8,19 @@ from pathlib import Path
 from alfcore import load_run
 
 ROOT = Path(__file__).parents[1]
+TORCHRUN = [
+    "-m",
+    "torch.distributed.run",
+    "--standalone",
+    "--local-addr=127.0.0.1",
+    "--nproc-per-node=2",
+]
 SMALL = "--num-envs 2 --unroll-length 8 --epochs 2 --batch-size 8 --hidden-sizes 8 --memory-size 8"
 
 
 def start(*arguments, **options):
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
-    return subprocess.Popen([sys.executable, *map(str, arguments)], cwd=ROOT, **pipes | options)
+    return subprocess.Popen([sys.executable, *map(str, arguments)], **pipes | {"cwd": ROOT} | options)
 
 
 def finish(process, status=0):

@@ -4,7 +4,6 @@ import copy
 import random
 import shutil
 import warnings
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -21,9 +20,9 @@ from alfcore.nest.structure import children, with_children
 from alfcore.options import options_of
 from alfcore.storage import UnreadableFileError, files
 from alfcore.training import ResumeWarning
+from tests.processes import ROOT
+from tests.test_formats import FORMAT_1
 
-ROOT = Path(__file__).parents[1]
-FORMAT_1 = ROOT / "tests" / "formats" / "1"
 GONE = object()
 ODD = [GONE, None, "x", -1, 0.5, 10**30, [], [[1]], {}, {"x": 1}, torch.ones(1, 3), np.ones(2)]
 TRIALS = [60, pytest.param(1500, marks=pytest.mark.full)]

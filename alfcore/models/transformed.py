@@ -58,7 +58,9 @@ class Transformed(nn.Module):
         inputs, known = self.inputs(observation, action)
         rows, batch = torch.cat([inputs, features], -1).flatten(0, -2), inputs.shape[:-1]
         mean, noise, logits = self.predictor(rows.expand(self.predictor.members, -1, -1))
-        doubt = torch.zeros_like(torch.cat([mean, logits], -1)[:1]) + self.predictor.epistemic_variance(rows)
+        doubt = torch.zeros_like(
+            torch.cat([mean, logits], -1)[:1]
+        ) + self.predictor.epistemic_variance(rows)
         doubt, bit_doubt = doubt.split([sum(self._reals), logits.shape[-1]], -1)
         scales = torch.cat([noise, doubt.sqrt()]).split(self._reals, -1)
         given = (leaf.flatten(0, -2) for leaf in known[:2])

@@ -130,6 +130,7 @@ class Run:
     def load_state_dict(self, state: dict[str, Any]) -> None:
         """Take up a state, apart from the collector's, which may not fit the environment."""
         require_like(state, {"seconds": 0, "episode_count": 0, "results": [], "work": self._work})
+        require_like(state["results"], [dict.fromkeys(each, 0) for each in state["results"]])
         self.algorithm.load_state_dict(state["weights"])
         self.learner.load_state_dict(state["learner"])
         self._start = time.perf_counter() - state["seconds"]

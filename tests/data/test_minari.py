@@ -8,6 +8,7 @@ from minari.data_collector import EpisodeBuffer
 import alfcore
 from alfcore import nest
 from alfcore.data import Dataset
+from alfcore.specs import encode_text
 from tests.toys import small_ppo
 
 pytestmark = pytest.mark.filterwarnings("ignore:.* is (set to )?None")
@@ -74,12 +75,13 @@ def test_a_nested_dataset_round_trips_exactly_through_our_files(tmp_path):
     assert len(minari.load_dataset("lab/second-v0")) == 3
 
 
-def test_what_has_no_tensor_form_is_refused_until_it_is_dropped_by_name():
+def test_text_is_encoded_and_what_has_no_tensor_form_is_refused_until_it_is_dropped_by_name():
     source = written(
         spaces.Dict(x=spaces.Discrete(2), mission=spaces.Text(5)), lambda n: {"word": ["a"] * n}
     )
-    with pytest.raises(TypeError, match=r"drop=\['observations.mission'\]"):
-        Dataset.from_minari(source)
+    observations = Dataset.from_minari(source, drop=["infos"])[0].observations
+    missions = source[0].observations["mission"]
+    np.testing.assert_array_equal(observations["mission"], list(map(encode_text, missions)))
     with pytest.raises(ValueError, match=r'(?s)Episode 0 .*infos.word.*drop=\["infos"\]'):
         Dataset.from_minari(source, drop=["observations.mission"])
     data = Dataset.from_minari(source, drop=["observations.mission", "infos"])

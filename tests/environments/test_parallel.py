@@ -15,6 +15,7 @@ from alfcore import make_env, nest
 from alfcore.environments import ParallelAlfEnvironment, WorkerError
 from alfcore.specs import sample_from_spec
 from examples.cue_task import CueTask
+from tests.processes import finish, start
 from tests.toys import Counter, assert_close, assert_same_weights, trained
 
 
@@ -122,3 +123,18 @@ def test_workers_end_when_their_parent_is_killed():
     # The workers hold the parent's output open, so this returns only once they have gone.
     result = subprocess.run([sys.executable, "-c", program], capture_output=True, timeout=120)
     assert (result.returncode, result.stderr) == (-9, b"")
+
+
+def test_spawned_workers_run_what_was_typed_at_a_prompt():
+    program = """
+import gymnasium, torch, alfcore
+class Typed(gymnasium.Env):
+    observation_space = action_space = gymnasium.spaces.Discrete(9)
+    def reset(self, *, seed=None, options=None): return 0, {}
+    def step(self, action): return double(action), 0.0, False, False, {}
+double = lambda action: 2 * action
+with alfcore.make_env(lambda: Typed(), 2, workers=1, start_method="spawn") as env:
+    env.reset()
+    print(env.step(torch.tensor([1, 3])).observation.tolist())
+"""
+    assert finish(start("-c", program))[0] == "[2, 6]\n"

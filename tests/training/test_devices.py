@@ -6,7 +6,7 @@ import torch
 import alfcore
 from alfcore.testing.subject import Subject
 from alfcore.training.tracing import cuda_graphs
-from tests.matrix import ALGORITHMS, Cell
+from tests.matrix import ALGORITHMS, richest
 from tests.pretend_gpu import pretend_gpu
 from tests.toys import small_ppo
 
@@ -34,9 +34,7 @@ def test_the_pretend_gpu_refuses_what_a_real_one_does():
 
 @pytest.mark.parametrize("name", ALGORITHMS)
 def test_an_algorithm_leaves_no_tensor_on_the_cpu(name, tmp_path):
-    action = {"dqn": "multi-discrete", "ddpg": "continuous", "td3": "continuous"}.get(name, "mixed")
-    memory = {"ppo": "lstm", "a2c": "transformer", "dqn": "external", "mpc": "gru"}.get(name)
-    cell = Cell(name, "nested", action, action != "continuous", memory)
+    cell = richest(name)
     local, remote = Subject(cell.make, *cell.specs), Subject(cell.make, *cell.specs)
     local.train()
     with pretend_gpu() as device:

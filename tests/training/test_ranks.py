@@ -20,16 +20,8 @@ from alfcore.training import Collector, Learner, ResumeWarning
 from alfcore.training.ranks import connect
 from alfcore.training.reporting import read_metrics
 from examples.cue_task import CueTask
-from tests.processes import SMALL, finish, has_records, start, wait_for, weights
+from tests.processes import SMALL, TORCHRUN, finish, has_records, start, wait_for, weights
 from tests.toys import assert_close, build, small, small_ppo, stop_at, trained
-
-TORCHRUN = [
-    "-m",
-    "torch.distributed.run",
-    "--standalone",
-    "--local-addr=127.0.0.1",
-    "--nproc-per-node=2",
-]
 
 
 def on_two_ranks(job, folder):

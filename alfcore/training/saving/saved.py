@@ -59,7 +59,8 @@ class SavedRun:
                 spec_from_json(json.dumps(self.config["specs"][name]))
                 for name in ("observation", "action")
             )
-            require_tensor_specs((seen, done), "specs")
+            require_tensor_specs(seen, "observation_spec")
+            require_tensor_specs(done, "action_spec")
         return seen, done
 
     def algorithm(self, algorithm: Algorithm | None = None, *, to_act: bool = False) -> Algorithm:
