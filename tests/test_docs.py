@@ -1,23 +1,35 @@
-"""The Python blocks of the docs and the examples run, at a small size."""
+"""Every code block of the docs and every example runs, at a small size."""
 
 import math
 import re
+import shlex
+import sys
 from pathlib import Path
 
 import numpy as np
 import pytest
 
 import alfcore
-from alfcore import testing
+from alfcore import cli, testing
 from examples import bit_flip, cue_task, grasping, sample_efficiency, skills
+from tests.processes import ROOT, TORCHRUN, finish, start
 
-ROOT = Path(__file__).parent.parent
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md"))]
+SMALL_FLAGS = {
+    "--steps": "64",
+    "--offline-steps": "32",
+    "--episodes": "2",
+    "--num-envs": "2",
+    "--compile": "false",
+}
 
 
 @pytest.fixture(autouse=True)
 def _small(monkeypatch, tmp_path):
     train, evaluate = alfcore.train, alfcore.evaluate
     monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("MINARI_DATASETS_PATH", str(tmp_path))
+    monkeypatch.setattr(sys, "path", sys.path.copy())  # the command adds its folder
     monkeypatch.setattr(
         alfcore,
         "train",
@@ -26,15 +38,60 @@ def _small(monkeypatch, tmp_path):
     monkeypatch.setattr(alfcore, "evaluate", lambda agent, env, episodes=2: evaluate(agent, env, 2))
 
 
-@pytest.mark.parametrize(
-    "page", [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))], ids=lambda p: p.name
-)
-def test_a_pages_code_runs_and_its_links_lead_somewhere(page):
-    text, namespace = page.read_text(encoding="utf-8"), {"__name__": "page"}
-    for block in re.findall(r"```python\n(.*?)```", text, re.DOTALL):
-        exec(compile(block.replace("10_000", "500"), page.name, "exec"), namespace)
-    for target in re.findall(r"\]\(([\w./-]+)", text):
-        assert (page.parent / target).exists()
+def shrunk(words):
+    small = [SMALL_FLAGS.get(flag, word) for flag, word in zip(["", *words], words, strict=False)]
+    return small + ["--steps", "64", "--eval-episodes", "1"] * (words[0] == "train")
+
+
+def run_line(line):
+    match shlex.split(line, comments=True):
+        case []:
+            pass
+        case ["alfcore", *words]:
+            assert cli.main(shrunk(words)) == 0, line
+        case ["torchrun", "--standalone", "--nproc-per-node", "2", "-m", "alfcore", *words]:
+            finish(start(*TORCHRUN, "-m", "alfcore", *shrunk(words), cwd="."))
+        case ["pytest", name]:  # this test run includes it
+            assert (ROOT / "examples" / name).exists()
+        case ["make", target]:  # CI has begun with make test; of the rest, run our own command
+            recipe = re.search(rf"^{target}:.*\n\t(.*)", (ROOT / "Makefile").read_text(), re.M)[1]
+            if target != "test":
+                run_line(recipe.removeprefix("$(BIN)/"))
+        case _:
+            pytest.fail(f"No test runs {line!r}.")
+
+
+def run_block(language, code, namespace):
+    if named := re.match(r"# (\w+\.(py|toml))\n", code):
+        Path(named[1]).write_text(code := code[named.end() :])
+        assert language == "toml" or code == (ROOT / "examples" / named[1]).read_text()
+    elif language == "sh":
+        for line in code.replace("\\\n", "").splitlines():
+            run_line(line)
+    else:
+        assert language == "python", code
+        exec(compile(code.replace("10_000", "500"), "the page", "exec"), namespace)
+
+
+def name(page):
+    return str(page.relative_to(ROOT))
+
+
+@pytest.mark.parametrize("page", PAGES, ids=name)
+def test_a_pages_code_runs(page):
+    namespace = {"__name__": "page"}
+    for block in re.findall(r"^```(\w*)\n(.*?)^```", page.read_text("utf-8"), re.S | re.M):
+        run_block(*block, namespace)
+
+
+@pytest.mark.parametrize("page", PAGES, ids=name)
+def test_a_pages_links_lead_somewhere(page):
+    for path, anchor in re.findall(r"\]\(([\w./-]*)#?([\w-]*)\)", page.read_text("utf-8")):
+        assert (target := page.parent / path if path else page).exists()
+        if anchor:
+            titles = re.findall(r"^#+ (.*)", target.read_text("utf-8").lower(), re.M)
+            assert anchor in [re.sub(r"[^\w -]", "", title).replace(" ", "-") for title in titles]
+    assert page.name == "README.md" or f"({name(page)})" in (ROOT / "README.md").read_text("utf-8")
 
 
 @pytest.mark.parametrize("example", [bit_flip, cue_task, skills])
