@@ -36,8 +36,8 @@ memory; Merlin always has its own. `Agent` is checked with `MemoryBasedPredictor
 `SAC`, and each reward part with `SAC`.
 
 That makes {count} combinations. `make test-full` runs [`check_algorithm`](testing.md) on each,
-without its learning check. `make test` does so on a set that covers every pair of values.
-`python -m tests.matrix` writes this page.
+without its learning check. `make test` does so on a set that covers every pair of values, and
+traces only the richest combination of each algorithm. `python -m tests.matrix` writes this page.
 """
 ALGORITHMS = built_in_algorithms()
 OBSERVATIONS = {

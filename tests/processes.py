@@ -20,7 +20,9 @@ SMALL = "--num-envs 2 --unroll-length 8 --epochs 2 --batch-size 8 --hidden-sizes
 
 def start(*arguments, **options):
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
-    return subprocess.Popen([sys.executable, *map(str, arguments)], **pipes | {"cwd": ROOT} | options)
+    return subprocess.Popen(
+        [sys.executable, *map(str, arguments)], **pipes | {"cwd": ROOT} | options
+    )
 
 
 def finish(process, status=0):

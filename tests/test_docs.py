@@ -1,5 +1,6 @@
 """Every code block of the docs and every example runs, at a small size."""
 
+import itertools
 import math
 import re
 import shlex
@@ -39,14 +40,19 @@ def _small(monkeypatch, tmp_path):
 
 
 def shrunk(words):
-    small = [SMALL_FLAGS.get(flag, word) for flag, word in zip(["", *words], words, strict=False)]
-    return small + ["--steps", "64", "--eval-episodes", "1"] * (words[0] == "train")
+    if words[0] == "train":
+        words += ["--eval-episodes", "1", *["--steps", "64"] * ("--steps" not in words)]
+        words += ["--max-episode-steps", "20"] * (words[1] == "mpc")  # each step is a search
+    return [SMALL_FLAGS.get(flag, word) for flag, word in itertools.pairwise(["", *words])]
 
 
 def run_line(line):
     match shlex.split(line, comments=True):
         case []:
             pass
+        case ["alfcore", *words, "--help"]:
+            with pytest.raises(SystemExit, match="^0$"):
+                cli.main([*words, "--help"])
         case ["alfcore", *words]:
             assert cli.main(shrunk(words)) == 0, line
         case ["torchrun", "--standalone", "--nproc-per-node", "2", "-m", "alfcore", *words]:
@@ -87,7 +93,8 @@ def test_a_pages_code_runs(page):
 @pytest.mark.parametrize("page", PAGES, ids=name)
 def test_a_pages_links_lead_somewhere(page):
     for path, anchor in re.findall(r"\]\(([\w./-]*)#?([\w-]*)\)", page.read_text("utf-8")):
-        assert (target := page.parent / path if path else page).exists()
+        target = page.parent / path if path else page
+        assert target.exists()
         if anchor:
             titles = re.findall(r"^#+ (.*)", target.read_text("utf-8").lower(), re.M)
             assert anchor in [re.sub(r"[^\w -]", "", title).replace(" ", "-") for title in titles]

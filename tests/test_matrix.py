@@ -3,8 +3,9 @@ import re
 import pytest
 
 from alfcore import testing
+from alfcore.testing.contract import CHECKS
 from alfcore.testing.subject import Subject
-from tests.matrix import CELLS, PAGE, Cell, covering, page
+from tests.matrix import ALGORITHMS, CELLS, PAGE, Cell, covering, page, richest
 from tests.toys import assert_same_weights
 
 # What each method has no form for, as its paper defines it.
@@ -14,7 +15,11 @@ LACKS = {
     "td3": {"discrete", "multi-discrete", "mixed"},
 }
 SUPPORTED = [cell for cell in CELLS if not LACKS.get(cell.algorithm, set()).intersection(cell)]
-COVERING = covering(SUPPORTED)
+
+
+def quick_and_full(quick):
+    others = [pytest.param(cell, marks=pytest.mark.full) for cell in SUPPORTED if cell not in quick]
+    return pytest.mark.parametrize("cell", [*quick, *others], ids=str)
 
 
 def test_every_cell_is_built_or_refused_with_a_way_out():
@@ -28,13 +33,14 @@ def test_the_support_table_is_up_to_date():
     assert PAGE.read_text() == page(SUPPORTED)
 
 
-@pytest.mark.parametrize(
-    "cell",
-    [pytest.param(c, marks=[] if c in COVERING else [pytest.mark.full]) for c in SUPPORTED],
-    ids=str,
-)
+@quick_and_full(covering(SUPPORTED))
 def test_a_cell_passes_the_checks(cell):
-    testing.check_algorithm(cell.make, *cell.specs, skip=["learning"])
+    testing.check_algorithm(cell.make, *cell.specs, skip=["learning", "tracing"])
+
+
+@quick_and_full([*map(richest, ALGORITHMS), Cell("ppo", "image", "discrete", False, None)])
+def test_a_cell_can_be_traced(cell):
+    testing.check_algorithm(cell.make, *cell.specs, skip={*CHECKS, "learning"} - {"tracing"})
 
 
 @pytest.mark.parametrize(

@@ -106,7 +106,7 @@ def test_mbmpo_adapts_to_every_member_and_differentiates_through_that():
 
 def test_fits_follow_the_real_steps_and_a_saved_run_plans_again(tmp_path, capsys):
     flags = "--warmup-steps 100 --fit-every 50 --unroll-length 25 --num-envs 1 --log-every 25"
-    flags += " --plan-length 2 --model-options max_updates=2 --eval-episodes 1 --no-progress"
+    flags += " --horizon 2 --model-options max_updates=2 --eval-episodes 1 --no-progress"
     assert main(f"train mpc Pendulum-v1 --steps 200 --run-dir {tmp_path} {flags}".split()) == 0
     history = alfcore.resume(tmp_path).history
     assert [record["updates"] for record in history] == [0, 0, 0, 1, 1, 2, 2, 3]

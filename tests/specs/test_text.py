@@ -2,12 +2,14 @@ import hashlib
 
 import gymnasium
 import numpy as np
+import pytest
 from gymnasium import spaces
 
 import alfcore
 from alfcore import testing
 from alfcore.algorithms import PPO
 from alfcore.specs import encode_text
+from alfcore.training import ResumeWarning
 from tests.toys import assert_same_weights, build, trained
 
 
@@ -48,7 +50,8 @@ def test_minigrid_is_checked_trained_resumed_and_played_as_it_comes(tmp_path):
     testing.check_environment(name)
     options = {"env_options": replaying, "schedule_steps": 96}
     trained(name, steps=32, run_dir=tmp_path, **options)
-    resumed = alfcore.resume(tmp_path, 96, allow_import=True)
+    with pytest.warns(ResumeWarning, match=r":\n- run.steps was 32, and is 96$"):
+        resumed = alfcore.resume(tmp_path, 96, allow_import=True)
     assert_same_weights(resumed, trained(name, steps=96, **options))
     env = gymnasium.make(name)
     assert alfcore.load_policy(tmp_path)(env.reset()[0]) in env.action_space

@@ -50,7 +50,7 @@ def quietly_resumed(run_dir, *arguments, **options):
         ("tests.toys:Drift", "lstm", {"workers": 2}, False),
         ("examples.cue_task:CueTask", "gru", {"replay_on_resume": True}, False),
         ("CartPole-v1", "lstm", {"workers": 2}, True),
-        ("alfcore/Pendulum", None, {}, True),
+        pytest.param("alfcore/Pendulum", None, {}, True, marks=pytest.mark.full),
     ],
 )
 def test_resumed_in_a_new_process_it_is_the_same_run(
