@@ -16,7 +16,7 @@ from pathlib import Path
 
 from torch import nn
 
-from alfcore import cli
+from alfcore import cli, resume
 from alfcore.algorithms import Algorithm
 from alfcore.algorithms.naming import is_algorithm
 from alfcore.networks import Network
@@ -89,6 +89,8 @@ def parameters(value):
     signature = inspect.signature(function)
     found = [p for p in signature.parameters.values() if p.name not in ("self", "cls")]
     rest = [p.annotation for p in found if p.kind is Parameter.VAR_KEYWORD]
+    if value is resume:  # its options are those of train, but their defaults are the run's
+        return found
     if is_algorithm(value) or (rest and hasattr(rest[0], "__metadata__")):
         found = [p for p in found if p.kind is not Parameter.VAR_KEYWORD]
         given = {"self", *(p.name for p in found)}
@@ -219,7 +221,12 @@ def page():
         for name in sorted(names.keys() - again, key=lambda name: place(name, names[name])):
             value = names[name]
             lines.append(f"- {entry(name, value)}")
-            lines += [f"  - `{n}=`. {text}" for n, text in options(value) if (n, text) not in seen]
+            known = seen
+            if inspect.isabstract(value):  # a base for users' classes shows all that it adds
+                known = {
+                    pair for base in value.__mro__[1:] if is_public(base) for pair in options(base)
+                }
+            lines += [f"  - `{n}=`. {text}" for n, text in options(value) if (n, text) not in known]
             lines += [f"  - {entry(*member)}" for member in members(value).items()]
             seen |= {*options(value), *filter(is_ours, [value])}
     return "\n".join([*lines, ""])

@@ -18,6 +18,7 @@ from tests.processes import ROOT, TORCHRUN, finish, start
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md"))]
 SMALL_FLAGS = {
     "--steps": "64",
+    "--schedule-steps": "64",
     "--offline-steps": "32",
     "--episodes": "2",
     "--num-envs": "2",

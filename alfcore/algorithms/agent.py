@@ -36,7 +36,7 @@ class Agent(Algorithm):
 
     omitted_options: ClassVar = {"learning_rate", "optimizer", "max_grad_norm"}
 
-    controller: Factory = "ppo"
+    controller: Factory = "sac"
     """Chooses the actions. A name, module:Class in a command, or a callable of the two specs."""
     representation: Factory | None = None
     """A part whose output the controller sees in place of the observation."""
@@ -144,12 +144,23 @@ class Agent(Algorithm):
         outputs = {"reward": info["reward_output"]}
         with mode(self, training=False):
             if self.reward and name != "reward":
-                steps = steps._replace(reward=self.parts.reward.reward(own("reward")))
+                steps = steps._replace(reward=self._paid(own("reward")))
             if self.representation and name == "controller":
                 part, batch = self.parts.representation, own("representation")
                 state = part.initial_train_state(nest.index(batch.state, 0), batch.valid.shape[1])
                 outputs["representation"] = part.train_step(batch, state).output
         return own(name)
+
+    def _paid(self, experience: Experience) -> Tensor:
+        part, shape = self.parts.reward, tuple(experience.valid.shape)
+        reward = part.reward(experience)
+        if not isinstance(reward, Tensor) or reward.shape != shape:
+            got = tuple(reward.shape) if isinstance(reward, Tensor) else type(reward).__name__
+            raise ValueError(
+                f"{type(part).__name__}.reward must return a tensor of [T, B], here {shape}, but "
+                f"returned {got}."
+            )
+        return reward
 
     def _log_probability(self, experience: Experience) -> Tensor:
         controller, seen = self.parts.controller, self.experience_of("controller", experience)

@@ -124,12 +124,12 @@ class Algorithm(Declared):
 
     def phase(self, **changes: Any) -> Phase:
         """The phase in which all losses of `train_step` train all parameters, with `changes`."""
-        updates = [self.update([self])]
+        updates = [self.update_for([self])]
         usual = Phase(
             self.train_step, Rollout(), updates, self.preprocess_experience, self.after_update
         )
         return dataclasses.replace(usual, **changes)
 
-    def update(self, trains: Sequence[nn.Module | Tensor]) -> Update:
+    def update_for(self, trains: Sequence[nn.Module | Tensor]) -> Update:
         """All of a step's losses train these modules and parameters, as the options say."""
         return Update(Optimize(self.learning_rate, self.optimizer, self.max_grad_norm), trains)

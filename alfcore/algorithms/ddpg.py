@@ -84,14 +84,14 @@ class DDPG(QActor):
             self.phase(
                 name="critic",
                 source=source,
-                updates=[self.update(others)],
+                updates=[self.update_for(others)],
                 after_update=None,
             ),
             self.phase(
                 name="actor",
                 step=self.actor_step,
                 source=slower,
-                updates=[self.update([self.actor])],
+                updates=[self.update_for([self.actor])],
             ),
         ]
 

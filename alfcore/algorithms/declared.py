@@ -2,7 +2,7 @@
 
 import abc
 import inspect
-from typing import Any, TypeVar, dataclass_transform
+from typing import Any, NoReturn, TypeVar, dataclass_transform
 
 from torch import nn
 
@@ -38,6 +38,13 @@ class Declared(nn.Module, metaclass=_BuiltFromSeed):
             if isinstance(inherited, Scheduled) and not isinstance(value, Scheduled):
                 setattr(cls, name, option := Scheduled(value, inherited.accepts))
                 option.__set_name__(cls, name)
+
+    def __call__(self, *_: Any, **__: Any) -> NoReturn:
+        name = type(self).__name__
+        raise TypeError(
+            f"This {name} is built already, and cannot be called. Where a callable of the specs is "
+            f"needed, pass the class {name} or a functools.partial of it."
+        )
 
     def __setattr__(self, name: str, value: Any) -> None:
         # Networks and phases have copied the value, so a new one would be ignored in silence.

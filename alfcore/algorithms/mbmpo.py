@@ -133,7 +133,7 @@ class MBMPO(ModelBased, ActorCritic):
     def phases(self) -> list[Phase]:
         # A compiled memory has no second derivative.
         step = eager(partial(self.train_step)) if self.memory else self.train_step
-        updates = [self.update(self.parameters_apart_from(self.world))]
+        updates = [self.update_for(self.parameters_apart_from(self.world))]
         return [self.phase(step=step, source=self.replay(), updates=updates)]
 
     def _judged(self, rollouts: Experience, policy: Any, state: State) -> Experience:

@@ -41,4 +41,4 @@ class MBPO(ModelBased, SAC):
 
     def phases(self) -> list[Phase]:
         others = self.parameters_apart_from(self.world)
-        return [self.phase(source=self.replay(), updates=[self.update(others)])]
+        return [self.phase(source=self.replay(), updates=[self.update_for(others)])]

@@ -83,8 +83,8 @@ class REPS(ActorCritic):
         window = self.sequence_length if self.memory else 1
         source = Rollout(self.unroll_length, self.epochs, self.batch_size, window)
         dual, policy = (
-            self.update(self.parameters_apart_from(self.actor)),
-            self.update([self.actor]),
+            self.update_for(self.parameters_apart_from(self.actor)),
+            self.update_for([self.actor]),
         )
         return [
             self.phase(name="dual", source=source, updates=[dual], preprocess=None),

@@ -59,5 +59,5 @@ class TRPO(ActorCritic):
                 source=whole,
                 updates=[Update(rule, [self.actor])],
             ),
-            self.phase(name="critic", source=parts, updates=[self.update(others)]),
+            self.phase(name="critic", source=parts, updates=[self.update_for(others)]),
         ]

@@ -26,7 +26,7 @@ _NUM_ENVS = 8
 
 
 class ControllerOptions:
-    controller: str = "sac"
+    controller: str = str(Agent.controller)
     """The algorithm that acts for this reward: a name, or module:Class."""
     controller_options: Mapping[str, Any] | None = None
     """Its options."""

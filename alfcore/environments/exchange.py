@@ -1,5 +1,6 @@
 """The arrays through which a batch of Gymnasium environments takes actions and gives steps."""
 
+import difflib
 import math
 import warnings
 from collections.abc import Callable, Mapping, Sequence
@@ -16,6 +17,7 @@ from alfcore.nest import Nest
 from alfcore.nest.structure import packer
 from alfcore.options import Fraction
 from alfcore.specs import TensorSpec
+from alfcore.specs.masks import ACTION_MASK
 from alfcore.specs.spaces import leaf_spaces, observation_spec_of, tensor_spec_from_gym_space
 from alfcore.specs.tensor_spec import numpy_dtype
 from alfcore.steps import StepType, TimeStep, time_step_spec
@@ -70,6 +72,11 @@ def common_spaces(each: Sequence[Spaces], options: GymOptions) -> Spaces:
     for row, others in enumerate(each[1:], 1):
         if others.spec(options) != expected:
             raise ValueError(f"Environment {row} has {others}, but environment 0 has {each[0]}.")
+    keys = expected.observation if isinstance(expected.observation, Mapping) else {}
+    for key in difflib.get_close_matches(ACTION_MASK, list(map(str, keys)), n=1, cutoff=0.9):
+        if key != ACTION_MASK:
+            message = f"The observation's {key!r} masks no action. For that, name it {ACTION_MASK}."
+            warnings.warn(message, stacklevel=1)
     return each[0]
 
 

@@ -127,6 +127,9 @@ def _build(
 def _construct(factory: Callable[..., Any], kwargs: Mapping[str, Any]) -> Any:
     try:
         return build_any(functools.partial(factory, **kwargs))
+    except (gymnasium.error.NameNotFound, gymnasium.error.NamespaceNotFound) as error:
+        error.add_note('Write "package:id" if a package registers it, or "module:Class".')
+        raise
     except TypeError as error:
         for name in kwargs:
             if f"unexpected keyword argument {name!r}" in str(error):
@@ -163,8 +166,17 @@ def _names_factory(text: str) -> bool:
     if not re.fullmatch(r"[\w.]+:[\w.]+", text):
         return False
     module, _, name = text.partition(":")
-    is_attribute = hasattr(importlib.import_module(module), name.partition(".")[0])
+    is_attribute = hasattr(_import_module(module), name.partition(".")[0])
     return is_attribute or all(spec.name != name for spec in gymnasium.registry.values())
+
+
+def _import_module(name: str) -> Any:
+    try:
+        return importlib.import_module(name)
+    except ModuleNotFoundError as error:
+        if name.endswith(".py"):
+            error.add_note("Name the module as an import would, without .py.")
+        raise
 
 
 def import_object(text: str) -> Any:
@@ -172,7 +184,7 @@ def import_object(text: str) -> Any:
     module, _, path = text.partition(":")
     if not module or not path:
         raise ValueError(f'Expected "module:name", but got {text!r}.')
-    found: Any = importlib.import_module(module)
+    found: Any = _import_module(module)
     for name in path.split("."):
         if not hasattr(found, name):
             public = (known for known in dir(found) if not known.startswith("_"))

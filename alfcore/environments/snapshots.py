@@ -79,7 +79,7 @@ def _layer_state(layer: Any, partial: bool) -> dict[str, Any]:
     if hasattr(kind, "state_dict") and hasattr(kind, "load_state_dict"):
         return state | {"own": layer.state_dict()}
     is_known = kind.__module__.startswith((*_KNOWN, "gymnasium.wrappers."))
-    attributes, others = _attributes(layer) if is_known or is_wrapper else ({}, [])
+    attributes, others = plain_attributes(layer) if is_known or is_wrapper else ({}, [])
     if not (is_known or partial or (is_wrapper and not others)):
         raise NotResumableError(
             f"{kind.__name__} has no state_dict and load_state_dict. Give it those, or use "
@@ -102,7 +102,7 @@ def _spaces(layer: Env) -> dict[str, Any]:
     return dict(nest.flatten_with_path({name: leaf_spaces(s) for name, s in spaces.items()}))
 
 
-def _attributes(layer: Any) -> tuple[dict[str, Any], list[str]]:
+def plain_attributes(layer: Any) -> tuple[dict[str, Any], list[str]]:
     """The attributes that are plain data, and the names of others that may hold state."""
     plain, others = {}, []
     for name, value in vars(layer).items():

@@ -51,6 +51,7 @@ def check_algorithm(
             its probe too, for a method that has no values to bootstrap from.
         steps: The most that learning a probe may take.
     """
+    skip = [skip] if isinstance(skip, str) else skip
     for name in set(skip) - {*CHECKS, "learning"}:
         raise ValueError(f"There is no check {name!r}. {suggest(name, [*CHECKS, 'learning'])}")
     if (observation_spec is None) != (action_spec is None):

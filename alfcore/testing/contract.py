@@ -12,7 +12,7 @@ from alfcore import nest
 from alfcore.seeding import seeded
 from alfcore.specs import ActionMasks, sample_from_spec
 from alfcore.specs.distribution_spec import flatten_params, map_params, params_packer
-from alfcore.steps import Experience
+from alfcore.steps import AlgStep, Experience
 from alfcore.testing.assertions import difference, failing, require, require_same
 from alfcore.testing.subject import ROWS, STEPS, Subject
 from alfcore.training import CompileWarning, ResumeWarning, Run
@@ -52,11 +52,10 @@ def _check_episodes(subject: Subject) -> None:
             with seeded(0), torch.no_grad():
                 results.append(method(first, state))
         # Evaluation may pass on the parts of the state that only training reads.
-        kept = 3 if method == algorithm.rollout_step else 1
+        fields = AlgStep._fields if method == algorithm.rollout_step else ["output"]
+        kept, fresh = (dict(zip(fields, result, strict=False)) for result in results)
         message = f"{subject.name}.{method.__name__} leaks across episodes: a FIRST step's result"
-        require_same(
-            results[0][:kept], results[1][:kept], f"{message} depends on the state. Field", 1e-6
-        )
+        require_same(kept, fresh, f"{message} depends on the state. Its", 1e-6)
     _check_next_episode(subject, experience)
     later = map_params(lambda leaf: leaf[1:], experience)
     require_same(

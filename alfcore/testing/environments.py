@@ -1,6 +1,7 @@
 """Checks of an environment."""
 
 import contextlib
+import warnings
 from collections.abc import Iterator
 from typing import Any
 
@@ -12,11 +13,14 @@ from alfcore import nest
 from alfcore.distributions import RandomActions
 from alfcore.environments import AlfEnvironment, make_env
 from alfcore.environments.base import NotResumableError
+from alfcore.environments.snapshots import plain_attributes, restore, snapshot
 from alfcore.seeding import seeded
-from alfcore.specs import validate
+from alfcore.specs import ActionMasks, validate
+from alfcore.specs.masks import ACTION_MASK
 from alfcore.specs.values import clipped_zeros
 from alfcore.steps import TimeStep
 from alfcore.storage import files
+from alfcore.storage.plain import to_json
 from alfcore.testing.assertions import failing, require, require_same
 
 
@@ -51,7 +55,8 @@ def check_environment(env: Any, steps: int = 200, **options: Any) -> None:
             message = "Two copies share state, such as an attribute of the class. Step"
             require_same([step for step, _ in pairs], played, message)
         for inner in getattr(getattr(made, "_driver", None), "envs", [])[:1]:
-            _check_fresh_arrays(inner, made)
+            _check_raw_steps(inner, made)
+            _warn_of_unsaved_attributes(inner.unwrapped, made, steps)
 
 
 def _play(
@@ -110,8 +115,38 @@ def _check_state_dict(env: AlfEnvironment, steps: int) -> None:
         require_same(list(_play(env, steps, reset=False)), expected, message)
 
 
-def _check_fresh_arrays(env: gymnasium.Env[Any, Any], outer: AlfEnvironment) -> None:
-    """alfcore copies observations, but a wrapper such as a frame stack may keep them."""
+def _warn_of_unsaved_attributes(
+    env: gymnasium.Env[Any, Any], outer: AlfEnvironment, steps: int
+) -> None:
+    """Random play may never reach the step that reads one. But it may be scratch, so only warn."""
+    if not (hasattr(type(env), "state_dict") and hasattr(type(env), "load_state_dict")):
+        return
+
+    def attributes() -> set[tuple[str, str]]:
+        plain = plain_attributes(env)[0].items()
+        return {(name, repr(to_json(v, lambda array, _: array.tobytes()))) for name, v in plain}
+
+    play = _play(outer, steps)
+    next(play)
+    start, expected, unsaved = snapshot(env), attributes(), set()
+    for _ in play:
+        now = snapshot(env)
+        restore(env, start)
+        unsaved |= {name for name, _ in expected - attributes()}
+        restore(env, now)
+    if unsaved:
+        warnings.warn(
+            f"load_state_dict does not restore {sorted(unsaved)} of {type(env).__name__}. If a "
+            "later step reads that, a resumed run will not be the same run.",
+            stacklevel=3,
+        )
+
+
+def _check_raw_steps(env: gymnasium.Env[Any, Any], outer: AlfEnvironment) -> None:
+    """What the adapter hides: a mask that it ignores, and arrays that are written to later.
+
+    alfcore copies observations, but a wrapper such as a frame stack may keep them.
+    """
     seen: list[Any] = []
     step = env.step
     env.step = lambda action: seen.append(result := step(action)) or result  # type: ignore[method-assign, func-returns-value]
@@ -125,3 +160,7 @@ def _check_fresh_arrays(env: gymnasium.Env[Any, Any], outer: AlfEnvironment) -> 
             before = [(path.replace(".0", "", 1), leaf, np.array(leaf)) for path, leaf in leaves]
     finally:
         del env.step
+    masks = ActionMasks(outer.observation_spec(), outer.action_spec())
+    if not masks and any(ACTION_MASK in (result[4] or ()) for result in seen):
+        message = f"The info's {ACTION_MASK} is not used. For that, pass mask_from_info=True."
+        warnings.warn(message, stacklevel=3)

@@ -10,6 +10,7 @@ from alfcore.algorithms import Algorithm, NeedsModelError
 from alfcore.environments import FunctionalEnvironment, make_env
 from alfcore.environments.functional import FunctionalBatch
 from alfcore.networks.network import mode
+from alfcore.options import check_option
 from alfcore.seeding import seeded
 from alfcore.testing.assertions import require
 from alfcore.testing.demonstrations import demonstrations, wants_data
@@ -39,6 +40,7 @@ def check_learns(
     `value(time_step, state)`, that must be near the optimal value for its `gamma`. One that
     learns from data gets episodes in which the best action is taken.
     """
+    check_option("probe", probe, Probe)
     env = make_env(probe, _ENVS, seed=0)
     algorithm, faults = build(make, probe), [""]
 

@@ -80,14 +80,12 @@ def play(
     """
     saved = load_run(run_dir, checkpoint=checkpoint, allow_import=allow_import)
     algorithm, frames = saved.algorithm(algorithm, to_act=True), []
-    imageio, suffix = (
-        require("imageio.v2", "video") if video else None,
-        Path(video or "").suffix.lower(),
-    )
+    suffix = Path(video or "").suffix.lower()
     if video and suffix not in (".gif", ".webp", ".mp4"):
         raise ValueError(f"video must end in .gif, .webp or .mp4, but is {str(video)!r}.")
     if suffix == ".mp4":
         require("imageio_ffmpeg", "mp4")
+    imageio = require("imageio.v2", "video") if video else None
     changes = {"render_mode": "rgb_array" if video else "human"} | dict(env_kwargs or {})
     shown = env or saved.eval_env(num_envs=1, workers=0, env_kwargs=changes)
 

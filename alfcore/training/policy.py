@@ -30,7 +30,7 @@ class Policy:
     Args:
         algorithm: Acts with `predict_step`.
         explore: Act with `rollout_step`, as in training.
-        seed: Seeds the policy's noise. By default that comes from torch's global generator.
+        seed: Seeds the policy's noise. With None that comes from torch's global generator.
         action_space: Cast actions to this space's dtypes. By default floats are float32.
         device: Move the algorithm there first.
     """
@@ -40,7 +40,7 @@ class Policy:
         algorithm: Algorithm,
         *,
         explore: bool = False,
-        seed: int | None = None,
+        seed: int | None = 0,
         action_space: gymnasium.Space[Any] | None = None,
         device: str | torch.device | None = None,
     ) -> None:

@@ -242,7 +242,11 @@ def test_the_agents_seed_reaches_its_parts():
 )
 def test_a_wrong_part_is_named(options, message):
     with pytest.raises((ValueError, TypeError), match=message):
-        Agent({"x": TensorSpec(1), "y": TensorSpec(1)}, TensorSpec(1), **options)
+        Agent(
+            {"x": TensorSpec(1), "y": TensorSpec(1)},
+            BoundedTensorSpec(1, torch.float32, -1, 1),
+            **options,
+        )
 
 
 def test_a_part_is_not_trained_alone():
@@ -265,3 +269,17 @@ def test_a_representation_with_memory_replays_windows():
         for phase in build(Agent, env, representation=part, controller=controller).phases():
             source = phase.source
             assert (source.window, source.burn_in, source.state_stride) == expected
+
+
+def test_a_reward_of_another_shape_is_blamed_on_its_part():
+    class Short(RewardPart):
+        def reward(self, experience):
+            return experience.time_step.reward[1:]
+
+        def train_step(self, experience, state):
+            return AlgStep()
+
+    env = alfcore.make_env("CartPole-v1", 2)
+    agent = build(Agent, env, reward=Short, controller=partial(A2C, unroll_length=4))
+    with pytest.raises(ValueError, match=r"Short.reward must .* \(5, 2\), but returned \(4, 2\)"):
+        alfcore.train(agent, env, 8, progress=False)

@@ -1,6 +1,6 @@
 import pytest
 import torch
-from gymnasium import spaces
+from gymnasium import error, spaces
 
 from alfcore import make_env, nest
 from alfcore.environments import AlfGymWrapper, RandomAlfEnvironment
@@ -94,3 +94,11 @@ def test_the_random_environment_obeys_its_specs_durations_and_seed():
     assert_close(
         steps.reward[1:], steps.observation["x"][:-1] * action["pick"] * ~steps.is_first()[1:]
     )
+
+
+@pytest.mark.parametrize(
+    ("source", "hint"), [("Depot", '"module:Class"'), ("tests.toys.py:Drift", "without .py")]
+)
+def test_a_name_that_is_not_found_gets_a_hint(source, hint):
+    with pytest.raises((error.Error, ModuleNotFoundError), match=hint):
+        make_env(source)

@@ -19,6 +19,7 @@ from alfcore.specs import TensorSpec
 from alfcore.testing import strategies
 from examples.bit_flip import BitFlip
 from examples.cue_task import CueTask
+from examples.forager import Forager
 from tests.matrix import Cell
 from tests.toys import Counter, Drift, Reinforce
 
@@ -227,12 +228,59 @@ def test_a_planted_fault_in_an_environment_is_named(env, message):
         testing.check_environment(env)
 
 
+class Tallying(Drift):
+    """It ends after more steps than random play takes, and does not save their count."""
+
+    def reset(self, **options):
+        self.tally = 0
+        return super().reset(**options)
+
+    def step(self, action):
+        self.tally += 1
+        observation, reward, terminated, *rest = super().step(action)
+        return observation, reward, terminated or self.tally > 1000, *rest
+
+
+def misnamed_mask():
+    env = Counter()
+    space = gymnasium.spaces.Dict(action_masks=env.observation_space)
+    return gymnasium.wrappers.TransformObservation(env, lambda x: {"action_masks": x}, space)
+
+
+@pytest.mark.parametrize(
+    ("env", "message"),
+    [
+        (Tallying, r"does not restore \['tally'\] of Tallying"),
+        (misnamed_mask, "'action_masks' masks no action"),
+        ("Taxi-v4", "pass mask_from_info=True"),
+    ],
+)
+def test_what_may_be_a_fault_in_an_environment_is_a_warning(env, message):
+    with pytest.warns(UserWarning, match=message):
+        testing.check_environment(env, 20)
+
+
+@pytest.mark.filterwarnings("error")
+def test_a_sound_environment_gets_no_warning():
+    testing.check_environment(Forager, 40)
+    testing.check_environment("Taxi-v4", 20, mask_from_info=True)
+
+
+def test_a_class_for_an_instance_or_the_reverse_is_named():
+    with pytest.raises(TypeError, match="pass the class PPO"):
+        testing.check_algorithm(PPO(*SPECS), skip="learning")
+    with pytest.raises(ValueError, match="probe must be"):
+        testing.check_learns(PPO, testing.MaskProbe)
+
+
 PROBES = [
     kind for kind in vars(testing).values() if isinstance(kind, type) and kind is not testing.Probe
 ]
 
 
-@pytest.mark.parametrize("env", [CueTask, BitFlip, Drift(), "Taxi-v4", "alfcore/CartPole", *PROBES])
+@pytest.mark.parametrize(
+    "env", [CueTask, BitFlip, Drift(), "Acrobot-v1", "alfcore/CartPole", *PROBES]
+)
 def test_sound_environments_pass(env):
     testing.check_environment(env, 40)
 
