@@ -8,7 +8,7 @@ import torch
 
 import alfcore
 from alfcore import Experience, nest
-from alfcore.algorithms import Agent
+from alfcore.algorithms import PPO, Agent
 from alfcore.environments import FunctionalEnvironment, Transition
 from alfcore.specs import BoundedTensorSpec, TensorSpec
 from examples.c51 import C51
@@ -51,7 +51,7 @@ def test_c51_splits_each_atom_between_its_neighbours():
 
 @pytest.mark.parametrize(("reward", "opens"), [(Curiosity, True), (None, False)])
 def test_curiosity_opens_a_lock_that_chance_does_not(reward, opens):
-    make = partial(build, Agent, reward=reward, controller_options={"epochs": 4})
+    make = partial(build, Agent, reward=reward, controller=partial(PPO, epochs=4))
     env = alfcore.make_env(Lock, 8, seed=0)
     run = alfcore.train(make(env), env, 20_000, compile=False, progress=False)
     assert (run.metrics["episode/return"] > 0.5) == opens

@@ -1,5 +1,6 @@
 """Gymnasium spaces as specs, and back."""
 
+import inspect
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -76,7 +77,7 @@ def gym_space_from_tensor_spec(spec: Nest) -> Space[Any]:
     # Spaces hold their number of choices in their own dtype.
     if dtype.kind in "iu" and spec.num_choices <= np.iinfo(dtype).max:
         if not spec.shape:
-            return spaces.Discrete(spec.num_choices, start=int(low), **_unless_int64(dtype))
+            return _scalar_space(spec.num_choices, int(low), dtype)
         if dtype == np.int8 and np.all(low == 0) and np.all(high == 1):
             return spaces.MultiBinary(spec.shape[0] if spec.ndim == 1 else spec.shape)
         if dtype != np.uint8:
@@ -100,9 +101,12 @@ def _subspaces(space: Space[Any]) -> Any:
     ).values()
 
 
-def _unless_int64(dtype: np.dtype[Any]) -> dict[str, Any]:
-    """Older releases of Gymnasium have no `dtype` argument for Discrete."""
-    return {} if dtype == np.int64 else {"dtype": dtype}
+def _scalar_space(choices: int, low: int, dtype: Any) -> Space[Any]:
+    if "dtype" in inspect.signature(spaces.Discrete.__init__).parameters:
+        return spaces.Discrete(choices, start=low, dtype=dtype)
+    if dtype == np.int64:  # the only one that Discrete has in older releases of Gymnasium
+        return spaces.Discrete(choices, start=low)
+    return spaces.Box(low, low + choices - 1, (), dtype)
 
 
 def _leaf_spec(space: Space[Any], path: str, is_observed: bool) -> TensorSpec:

@@ -24,6 +24,7 @@ Kernel = Callable[[list[Tensor]], Sequence[Tensor]]
 _OPTIONS = {
     "size_asserts": False,  # the caller has matched the shapes
     "fallback_random": True,  # torch's own generator, so a seed gives the same noise as eagerly
+    "reorder_for_locality": torch.__version__ >= "2.13",  # before, it also reorders random draws
     "pattern_matcher": False,  # it would join a product and its bias again
     "cpp.use_decompose_tanh": True,
     "cpp.enable_tiling_heuristics": False,  # they leave a layer with few inputs unvectorised
