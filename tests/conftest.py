@@ -4,6 +4,8 @@ import pytest
 import torch
 from hypothesis import HealthCheck, settings
 
+from alfcore.training.tracing.kernels import compiler_problem
+
 settings.register_profile(
     "seeded",
     derandomize=True,
@@ -15,6 +17,11 @@ settings.register_profile(
 settings.load_profile("seeded")
 torch.set_num_threads(1)
 gc.set_threshold(100_000)  # tracing makes many objects, and would spend a seventh in the collector
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("compiles") and (problem := compiler_problem()):
+        pytest.skip(problem)
 
 
 @pytest.fixture(autouse=True)

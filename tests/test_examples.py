@@ -14,7 +14,7 @@ from alfcore.specs import BoundedTensorSpec, TensorSpec
 from examples.c51 import C51
 from examples.curiosity import Curiosity
 from tests.processes import TORCHRUN, finish, start, weights
-from tests.toys import assert_close, build
+from tests.toys import SLOW_TO_COMPILE, assert_close, build
 
 
 class Lock(FunctionalEnvironment):
@@ -57,7 +57,7 @@ def test_curiosity_opens_a_lock_that_chance_does_not(reward, opens):
     assert (run.metrics["episode/return"] > 0.5) == opens
 
 
-@pytest.mark.parametrize("compile", ["false", pytest.param("true", marks=pytest.mark.full)])
+@pytest.mark.parametrize("compile", ["false", pytest.param("true", marks=SLOW_TO_COMPILE)])
 def test_together_with_nests_masks_and_memory_they_resume_on_two_ranks(tmp_path, compile):
     train = "train examples.curiosity:Curiosity Taxi-v4 --controller examples.c51:C51 --memory gru"
     train += " --mask-from-info --num-envs 2 --max-episode-steps 9 --eval-episodes 1 --steps 300"

@@ -47,11 +47,12 @@ def test_a_cell_can_be_traced(cell):
     "cell",
     [
         Cell("sac", "nested", "mixed", True, None),
-        Cell("dqn", "flat", "multi-discrete", True, "gru"),
+        pytest.param(Cell("dqn", "flat", "multi-discrete", True, "gru"), marks=pytest.mark.full),
         pytest.param(Cell("td3", "image", "continuous", False, "lstm"), marks=pytest.mark.full),
     ],
     ids=str,
 )
+@pytest.mark.compiles
 def test_compiled_it_trains_as_it_does_eagerly(cell):
     compiled, eager = (Subject(cell.make, *cell.specs).train(compile=c) for c in (True, False))
     assert all(compiled.compiled.values())

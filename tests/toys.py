@@ -4,6 +4,7 @@ import copy
 
 import gymnasium
 import numpy as np
+import pytest
 import torch
 from gymnasium import spaces
 
@@ -15,6 +16,8 @@ from alfcore.distributions import compute_log_probability, sample_action_distrib
 from alfcore.networks import ActorDistributionNetwork, Core
 from alfcore.ops import discounted_return
 from alfcore.specs import distributions_to_params
+
+SLOW_TO_COMPILE = [pytest.mark.compiles, pytest.mark.full]
 
 
 class Counter(gymnasium.Env):

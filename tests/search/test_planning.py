@@ -92,6 +92,7 @@ def test_a_warm_start_is_the_plan_moved_on_by_a_step():
 
 
 @pytest.mark.parametrize(("noise", "horizon"), [(0.0, 30), (0.1, 2)])
+@pytest.mark.compiles
 def test_compiled_it_plans_as_it_does_eagerly(noise, horizon):
     planner, plans = Planner(Line(noise), horizon, CEM(16, refits=1), particles=2), []
     compiled = Compiled(planner, planner, "plan", [planner], True)

@@ -29,6 +29,7 @@ def assert_compiled_equals_eager(*arguments, **options):
         assert compiled.metrics[name] == pytest.approx(eager.metrics[name], abs=1e-3), name
 
 
+@pytest.mark.compiles
 def test_ppo_with_everything_at_once_and_changing_rates():
     make = partial(
         small_ppo,
@@ -81,6 +82,7 @@ class Users(Algorithm):
         return [self.phase(source=Rollout(8))]
 
 
+@pytest.mark.compiles
 def test_a_users_algorithm_with_a_rate_that_a_callback_sets():
     def halve(run):
         run.algorithm.learning_rate = run.metrics["learning_rate"] / 2
@@ -103,6 +105,7 @@ def test_without_a_compiler_it_trains_eagerly_and_says_so_once():
     assert "mean return" in result.stdout
 
 
+@pytest.mark.compiles
 def test_a_second_process_loads_what_the_first_compiled_and_is_the_same_run():
     code = (
         "import sys; from tests.toys import small_ppo, trained\n"
@@ -116,6 +119,7 @@ def test_a_second_process_loads_what_the_first_compiled_and_is_the_same_run():
     assert second == [first[0], "False"]
 
 
+@pytest.mark.compiles
 def test_a_library_that_is_damaged_is_not_used(tmp_path, monkeypatch):
     pointer = tmp_path / "alfcore" / "graph"
     pointer.parent.mkdir()

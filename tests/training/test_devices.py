@@ -11,6 +11,8 @@ from tests.pretend_gpu import pretend_gpu
 from tests.toys import small_ppo
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*copying from a non-meta parameter")
+# Each of these shares nearly all of its code with one that is checked in every run.
+SLOW = {"a2c", "airl", "correctedmontecarloq", "ddpg", "diayn", "mcts", "reps", "supervisedq"}
 
 
 def assert_equal_weights(remote, local):
@@ -32,7 +34,9 @@ def test_the_pretend_gpu_refuses_what_a_real_one_does():
             there.numpy()
 
 
-@pytest.mark.parametrize("name", ALGORITHMS)
+@pytest.mark.parametrize(
+    "name", [pytest.param(name, marks=[pytest.mark.full] * (name in SLOW)) for name in ALGORITHMS]
+)
 def test_an_algorithm_leaves_no_tensor_on_the_cpu(name, tmp_path):
     cell = richest(name)
     local, remote = Subject(cell.make, *cell.specs), Subject(cell.make, *cell.specs)

@@ -103,6 +103,7 @@ def other_half(folder):
     return RUN(run_dir=folder / "parts", resume="auto").algorithm.state_dict()
 
 
+@pytest.mark.compiles
 def test_compiled_they_resume_exactly(tmp_path):
     whole = on_two_ranks(whole_and_half, tmp_path)
     assert whole[0]["compiled"] == [True] * 3

@@ -135,7 +135,13 @@ HINDSIGHT = Hindsight(BitFlip.compute_reward, BitFlip.compute_terminated)
             False,
         ),
         (BitFlip, {"replay_on_resume": True}, partial(small, DQN, hindsight=HINDSIGHT), False),
-        ("CartPole-v1", {}, partial(small, DQN, priorities="proportional"), True),
+        pytest.param(
+            "CartPole-v1",
+            {},
+            partial(small, DQN, priorities="proportional"),
+            True,
+            marks=pytest.mark.compiles,
+        ),
     ],
 )
 def test_with_a_ring_that_has_wrapped_a_resumed_run_is_the_same_run(

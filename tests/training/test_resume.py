@@ -18,6 +18,7 @@ from alfcore.updates import LinearSchedule
 from examples.cue_task import CueTask
 from tests.processes import SMALL, command, finish, has_records, start, wait_for, weights
 from tests.toys import (
+    SLOW_TO_COMPILE,
     Counter,
     Drift,
     assert_close,
@@ -49,8 +50,8 @@ def quietly_resumed(run_dir, *arguments, **options):
         ("Pendulum-v1", None, {}, False),
         ("tests.toys:Drift", "lstm", {"workers": 2}, False),
         ("examples.cue_task:CueTask", "gru", {"replay_on_resume": True}, False),
-        ("CartPole-v1", "lstm", {"workers": 2}, True),
-        pytest.param("alfcore/Pendulum", None, {}, True, marks=pytest.mark.full),
+        pytest.param("CartPole-v1", "lstm", {"workers": 2}, True, marks=SLOW_TO_COMPILE),
+        pytest.param("alfcore/Pendulum", None, {}, True, marks=SLOW_TO_COMPILE),
     ],
 )
 def test_resumed_in_a_new_process_it_is_the_same_run(

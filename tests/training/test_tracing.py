@@ -36,6 +36,7 @@ from tests.toys import (
 @pytest.fixture(autouse=True)
 def graphs(monkeypatch):
     traced = []
+    monkeypatch.setattr("alfcore.training.tracing.kernels.compiler_problem", lambda: None)
     monkeypatch.setattr("torch._inductor.compile", lambda graph, *_: traced.append(graph) or graph)
     return traced
 
