@@ -12,6 +12,7 @@ import inspect
 import itertools
 import math
 import numbers
+import sys
 import textwrap
 import types
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -155,9 +156,12 @@ def suggest(name: str, known: Iterable[str]) -> str:
 def check_option(name: str, value: Any, annotation: Any) -> Any:
     """`value` in the annotated type (`1e5` as a count, a list as a tuple), or an error."""
     try:
-        return _convert(value, annotation)
+        converted = _convert(value, annotation)
     except _MismatchError:
         raise ValueError(f"{name} must be {_describe(annotation)}, but got {value!r}.") from None
+    if type(converted) is int and converted > sys.maxsize and Count in alternatives(annotation):
+        raise ValueError(f"{name} must be at most {sys.maxsize:,}, but got {value!r}.")
+    return converted
 
 
 def alternatives(annotation: Any) -> tuple[Any, ...]:

@@ -93,6 +93,23 @@ def test_a_forged_checkpoint_gives_no_traceback(tmp_path, count):
     assert statuses == {0, 1}
 
 
+@pytest.mark.parametrize(
+    ("path", "odd", "message"),
+    [
+        ("replay.files", None, "is damaged"),
+        ("replay.ring.start", 0.5, "is damaged"),
+        ("config.environment", np.ones(2), "its environment must be a dict"),
+        ("config.options.batch_size", 10**30, "batch_size must be at most"),
+    ],
+)
+def test_a_forgery_that_would_fail_late_is_refused_at_once(tmp_path, path, odd, message):
+    run = shutil.copytree(FORMAT_1 / "run", tmp_path / "run")
+    file = run / "checkpoints" / "latest.safetensors"
+    file.write_bytes(files.dumps(nest.set_field(files.load(file), path, odd)))
+    with pytest.raises(ValueError, match=message):
+        alfcore.resume(run, 130)
+
+
 @pytest.mark.parametrize("count", TRIALS)
 def test_a_damaged_dataset_is_refused(tmp_path, count):
     for data, rng in copies("dataset", tmp_path, count):

@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Mapping
+from operator import index
 from pathlib import Path
 from typing import Any
 
@@ -167,7 +168,8 @@ class Ring:
         """Fill a prepared ring from a shelf. False if the saved rows have another layout."""
         if saved["layout"] != self._layout():
             return False
-        self._first, self._pieces = saved["start"], saved["pieces"]
+        self._first = index(saved["start"])
+        self._pieces = [(index(first), index(stop), name) for first, stop, name in saved["pieces"]]
         for store in self._stores:
             store.oldest = self._first
         for first, stop, name in self._pieces:

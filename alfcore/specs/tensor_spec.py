@@ -2,6 +2,7 @@
 
 import math
 import operator
+import sys
 from collections.abc import Iterable, Sequence
 from typing import Any, Self, TypeAlias
 
@@ -26,6 +27,8 @@ def as_shape(dims: Dims) -> tuple[int, ...]:
         shape = (-1,)
     if min(shape, default=0) < 0:
         raise ValueError(f"A shape must be whole numbers of at least 0, but got {dims!r}.")
+    if max(shape, default=0) > sys.maxsize:
+        raise ValueError(f"A dimension must be at most {sys.maxsize:,}, but got {dims!r}.")
     return shape
 
 

@@ -22,6 +22,8 @@ class Ramp:
     """The share of the run after which the value stays at `end`."""
 
     def __post_init__(self) -> None:
+        for name, value in vars(self).items():
+            check_option(name, value, float)
         if not 0 < self.until <= 1:
             raise ValueError(f"until is a share of the run, above 0 and up to 1, not {self.until}.")
 

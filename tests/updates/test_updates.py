@@ -92,3 +92,8 @@ def test_optimize_equals_the_usual_torch_loop(optimizer):
 def test_an_optimizer_that_needs_a_closure_is_refused():
     with pytest.raises(ValueError, match="LBFGS"):
         Optimize(0.1, torch.optim.LBFGS).initial_state([nn.Parameter(torch.ones(1))])
+
+
+def test_a_schedule_between_no_numbers_is_refused():
+    with pytest.raises(ValueError, match="start must be a number"):
+        LinearSchedule("1e-3")

@@ -39,8 +39,8 @@ class Keeper:
         self._best_by = options.best_by or f"{'eval' if evaluates else 'episode'}/return"
         self._best, self._deadline = -math.inf, math.inf
         self._saved: SavedRun | None = None
-        self._replay: dict[str, Any] | None = None
-        """What the latest checkpoint says of the replay."""
+        self._shelved: set[str] = set()
+        """The files of the replay that the latest checkpoint needs."""
         self._writers: list[reporting.Reporter] = [] if ranks.rank else [self._directory.append]
 
     def __enter__(self) -> Self:
@@ -84,12 +84,11 @@ class Keeper:
     def save(self) -> None:
         checkpoint = self._checkpoint()
         if not self._ranks.rank:
-            shelf, before = self._directory.shelf, self._replay
-            self._replay = (
-                self._run.learner.save_replay(shelf) if self._options.save_replay else None
-            )
-            self._directory.save("latest", checkpoint | {"replay": self._replay})
-            shelf.keep_only({name for r in (before, self._replay) if r for name in r["files"]})
+            shelf, before = self._directory.shelf, self._shelved
+            replay = self._run.learner.save_replay(shelf) if self._options.save_replay else None
+            self._directory.save("latest", checkpoint | {"replay": replay})
+            self._shelved = _files_of(replay)
+            shelf.keep_only(before | self._shelved)
         self._deadline = time.monotonic() + self._options.checkpoint_seconds
         seen = {name for record in self._run.history for name in record}
         if self._run.is_done and self._options.best_by and self._best_by not in seen:
@@ -115,8 +114,9 @@ class Keeper:
             )
 
     def _take_up(self, saved: SavedRun) -> None:
-        run, self._replay = self._run, saved.contents.get("replay")
+        run = self._run
         with explaining_misfit(repr(self._directory.name)):
+            self._shelved = _files_of(saved.contents.get("replay"))
             notes = restore(run, saved, self._config, self._options, self._directory.shelf)
         records = reporting.read_metrics(self._directory.metrics)
         run.history = [record for record in records if record["steps"] <= run.steps]
@@ -151,3 +151,7 @@ class Keeper:
     def _warn(self, message: str) -> None:
         if not self._ranks.rank:
             warnings.warn(message, ResumeWarning, stacklevel=1)
+
+
+def _files_of(replay: Mapping[str, Any] | None) -> set[str]:
+    return set(replay["files"] if replay else ())

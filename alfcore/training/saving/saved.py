@@ -47,6 +47,8 @@ class SavedRun:
             raise UnreadableFileError(f"{source} is no checkpoint of a run.")
         with explaining_misfit(source):
             require_like(contents, _FORM)
+            for env in (contents["config"]["environment"], contents["config"]["run"]["eval_env"]):
+                require_like({} if env is None else env, {}, "its environment")
         self.contents, self._source, self._allow_import = contents, source, allow_import
         self.config: Config = contents["config"]
         """As in config.json."""
