@@ -2,11 +2,13 @@
 
 from importlib.metadata import version as _version
 
+from alfcore import _moved
 from alfcore.environments import make_env
 from alfcore.steps import (
     AlgStep,
     Experience,
     LossInfo,
+    Masked,
     StepType,
     TimeStep,
     eager,
@@ -29,12 +31,15 @@ from alfcore.training import (
     train,
 )
 
+_moved.restore_attributes()
+
 __version__ = _version("alfcore")
 
 __all__ = [
     "AlgStep",
     "Experience",
     "LossInfo",
+    "Masked",
     "Policy",
     "StepType",
     "TimeStep",

@@ -6,17 +6,19 @@ those of a class with `**options: Annotated[Any, TheClass]`.
 """
 
 import ast
+import dataclasses
 import difflib
 import functools
 import inspect
 import itertools
 import math
 import numbers
+import os
 import sys
 import textwrap
 import types
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Set as AbstractSet
 from typing import (
     Annotated,
     Any,
@@ -28,17 +30,37 @@ from typing import (
     Union,
     get_args,
     get_origin,
+    get_type_hints,
 )
 
-__all__ = ["Count", "Fraction", "NonNegative", "Positive", "Range", "Whole"]
+from typing_extensions import dataclass_transform
+
+__all__ = [
+    "Count",
+    "Fraction",
+    "Named",
+    "NonNegative",
+    "OptionGroup",
+    "Positive",
+    "Range",
+    "Rate",
+    "Whole",
+    "options_of",
+]
 
 P = ParamSpec("P")
 R = TypeVar("R")
 
 
-@dataclass(frozen=True)
+@dataclasses.dataclass(frozen=True)
 class Range:
-    """The finite numbers that an option takes, as in `Annotated[float, Range(0, 1)]`."""
+    """The finite numbers that an option takes, as in `Annotated[float, Range(0, 1)]`.
+
+    Args:
+        low: The smallest.
+        high: The largest.
+        excludes_low: Take only numbers above `low`.
+    """
 
     low: float
     high: float = math.inf
@@ -50,7 +72,10 @@ class Range:
 
     def __str__(self) -> str:
         if self.high < math.inf:
-            return f"from {'above ' * self.excludes_low}{self.low} to {self.high}"
+            start = f"above {self.low}" if self.excludes_low else self.low
+            return f"from {start} to {self.high}"
+        if self.low == -math.inf:
+            return "that is finite"
         return f"above {self.low}" if self.excludes_low else f"of at least {self.low}"
 
 
@@ -59,6 +84,44 @@ Count = Annotated[int, Range(1)]
 Positive = Annotated[float, Range(0, excludes_low=True)]
 NonNegative = Annotated[float, Range(0)]
 Fraction = Annotated[float, Range(0, 1)]
+Rate = Annotated[float, Range(0, 1, excludes_low=True)]
+
+
+class Named:
+    """The classes that an option takes by name, as in `Annotated[Backbone, Named(mlp=MLP)]`.
+
+    The option then also takes "mlp", or a dict such as `{"name": "mlp", "norm": "layer"}` whose
+    other entries go to the class. In a flag that is `--backbone mlp norm=layer`.
+
+    Args:
+        kinds: Dataclasses by name.
+    """
+
+    def __init__(self, **kinds: type) -> None:
+        self.kinds = kinds
+
+    def __str__(self) -> str:
+        return f"or one of the names {', '.join(self.kinds)}"
+
+    def build(self, value: Any) -> Any:
+        """The object that a name or a dict describes. Any other value is returned as it is."""
+        if not isinstance(value, str | Mapping):
+            return value
+        settings = {"name": value} if isinstance(value, str) else dict(value)
+        if "name" not in settings:
+            raise ValueError(f'It needs a "name", which is one of {", ".join(self.kinds)}.')
+        name = str(settings.pop("name"))
+        if name not in self.kinds:
+            raise ValueError(f"There is none with the name {name!r}. {suggest(name, self.kinds)}")
+        return self.kinds[name](**resolve_options(self.kinds[name], settings))
+
+
+@dataclass_transform(eq_default=False, kw_only_default=True)
+class OptionGroup:
+    """The base of a class that only declares options, so that several algorithms can share them.
+
+    List a group before the algorithm's base class, as in `class Mine(WindowOptions, Neural)`.
+    """
 
 
 class Option(NamedTuple):
@@ -68,7 +131,7 @@ class Option(NamedTuple):
 
 
 def options_of(owner: Callable[..., Any]) -> dict[str, Option]:
-    """The options that a class (with its bases) or a function declares."""
+    """The options that an algorithm's class takes, each with its `annotation` and its `default`."""
     options: dict[str, Option] = {}
     if not isinstance(owner, type):
         for name, parameter in inspect.signature(owner, eval_str=True).parameters.items():
@@ -82,10 +145,51 @@ def options_of(owner: Callable[..., Any]) -> dict[str, Option]:
             is_constant = ClassVar in (annotation, get_origin(annotation))
             if name in vars(base) and not name.startswith("_") and not is_constant:
                 default = getattr(owner, name)
+                if is_method(default, name):
+                    continue
                 # A descriptor stands in for its option: it knows what it accepts.
                 options[name] = getattr(default, "option", Option(annotation, default))
-    omitted = getattr(owner, "omitted_options", ())
+    omitted = omitted_by(owner)
     return {name: option for name, option in options.items() if name not in omitted}
+
+
+def is_method(attribute: Any, name: str) -> bool:
+    """Whether a class defines `name` by `def`, so that it is no option there."""
+    is_named_so = getattr(attribute, "__qualname__", "").endswith(f".{name}")
+    is_in_class = "<locals>" not in getattr(attribute, "__qualname__", "").split(".")[-2:]
+    return isinstance(attribute, property) or (is_named_so and is_in_class)
+
+
+class Omitted(set[str]):
+    """A class's `omitted_options`, which remember the names that a subclass subtracts from them."""
+
+    restored: AbstractSet[Any] = frozenset()
+
+    def __sub__(self, names: AbstractSet[Any]) -> "Omitted":
+        rest = Omitted(set(self) - names)
+        rest.restored = self.restored | names
+        return rest
+
+
+def omitted_by(owner: type) -> set[str]:
+    """The `omitted_options` of a class and its bases, less those that a subclass brings back."""
+    omitted: set[str] = set()
+    for base in _declaring_bases(owner):
+        own = vars(base).get("omitted_options", ())
+        omitted -= {*inspect.get_annotations(base), *getattr(own, "restored", ())}
+        omitted |= set(own)
+    return omitted
+
+
+def shared_options(owner: type) -> set[str]:
+    """The names that a class or its bases declare, and those of every option group."""
+    owners = [*owner.__mro__, *_subclasses(OptionGroup)]
+    return {name for each in owners for name in inspect.get_annotations(each)}
+
+
+def _subclasses(owner: type) -> list[type]:
+    children: list[type] = owner.__subclasses__()
+    return [kind for child in children for kind in (child, *_subclasses(child))]
 
 
 def descriptions_of(owner: Callable[..., Any]) -> dict[str, str]:
@@ -132,6 +236,15 @@ def resolve_options(owner: Callable[..., Any], given: Mapping[str, Any]) -> dict
     }
 
 
+def check_fields(instance: Any) -> None:
+    """Check a dataclass's fields against their annotations, and convert them. It may be frozen."""
+    given = {field.name: getattr(instance, field.name) for field in dataclasses.fields(instance)}
+    annotations = get_type_hints(type(instance), include_extras=True)
+    vars(instance).update(
+        {name: check_option(name, given[name], annotations[name]) for name in given}
+    )
+
+
 def checked(function: Callable[P, R]) -> Callable[P, R]:
     """Check a function's arguments against their annotations at each call."""
     signature = inspect.signature(function)
@@ -148,8 +261,9 @@ def checked(function: Callable[P, R]) -> Callable[P, R]:
 def suggest(name: str, known: Iterable[str]) -> str:
     """A sentence that offers the nearest of the `known` names, or else lists them."""
     known = sorted(known)
-    if close := difflib.get_close_matches(name, known, n=1):
-        return f"Did you mean {close[0]!r}?"
+    lowered = {each.lower(): each for each in known}
+    if close := difflib.get_close_matches(name.lower(), lowered, n=1):
+        return f"Did you mean {lowered[close[0]]!r}?"
     return f"Choose from: {', '.join(known)}."
 
 
@@ -159,9 +273,18 @@ def check_option(name: str, value: Any, annotation: Any) -> Any:
         converted = _convert(value, annotation)
     except _MismatchError:
         raise ValueError(f"{name} must be {_describe(annotation)}, but got {value!r}.") from None
+    except _NamingError as error:
+        raise ValueError(f"{name}: {error}") from None
     if type(converted) is int and converted > sys.maxsize and Count in alternatives(annotation):
         raise ValueError(f"{name} must be at most {sys.maxsize:,}, but got {value!r}.")
+    # As `--run-dir "$OUT"` gives with OUT unset. It would pass for none, or for this directory.
+    if type(converted) is str and not converted.strip() and takes_path(annotation):
+        raise ValueError(f"{name} is empty. Give a path, or leave it out.")
     return converted
+
+
+def takes_path(annotation: Any) -> bool:
+    return any(get_origin(choice) is os.PathLike for choice in alternatives(annotation))
 
 
 def alternatives(annotation: Any) -> tuple[Any, ...]:
@@ -171,6 +294,10 @@ def alternatives(annotation: Any) -> tuple[Any, ...]:
 
 
 class _MismatchError(Exception):
+    pass
+
+
+class _NamingError(Exception):
     pass
 
 
@@ -186,7 +313,7 @@ def _convert(value: Any, annotation: Any) -> Any:
 def _convert_to_one(value: Any, annotation: Any) -> Any:
     origin, arguments = get_origin(annotation) or annotation, get_args(annotation)
     if origin is Annotated:
-        value = _convert(value, arguments[0])
+        value = _convert(_built_by_name(value, annotation), arguments[0])
         fits = all(value in limit for limit in arguments[1:] if isinstance(limit, Range))
     elif origin is Literal:
         fits = any(type(value) is type(choice) and value == choice for choice in arguments)
@@ -207,6 +334,19 @@ def _convert_to_one(value: Any, annotation: Any) -> Any:
     if not fits:
         raise _MismatchError
     return value
+
+
+def names_of(annotation: Any) -> Named | None:
+    """The names that an option takes in place of an object, if it takes any."""
+    marks = (mark for choice in alternatives(annotation) for mark in get_args(choice))
+    return next((mark for mark in marks if isinstance(mark, Named)), None)
+
+
+def _built_by_name(value: Any, annotation: Any) -> Any:
+    try:
+        return named.build(value) if (named := names_of(annotation)) else value
+    except (TypeError, ValueError) as error:
+        raise _NamingError(error) from None
 
 
 def _describe(annotation: Any) -> str:

@@ -20,36 +20,34 @@ from alfcore import cli, resume
 from alfcore.algorithms import Algorithm
 from alfcore.algorithms.naming import is_algorithm
 from alfcore.networks import Network
-from alfcore.options import descriptions_of, options_of
+from alfcore.options import OptionGroup, descriptions_of, options_of
 
 RECORD = Path(__file__).with_name("api.txt")
 PAGE = Path(__file__).parents[1] / "docs" / "reference.md"
 INTRODUCTION = """# API reference
 
 What this page lists, and the attributes that other pages name, keep working in later releases. All
-else is internal. `help(name)` has types, shapes and arguments in full. An algorithm's option is
-described at the first class that has it. `python -m tests.api` writes this page.
+else is internal. `help(name)` has shapes, examples and every argument with its text. Here an
+algorithm or an option group lists only the options in which it differs from its bases.
+`python -m tests.api` writes this page.
 """
 PACKAGES = "algorithms data distributions environments models nest networks ops options search"
-PACKAGES += " specs steps storage testing testing.strategies training updates"
+PACKAGES += " seeding specs steps storage testing testing.strategies training updates"
 # The flags of the other algorithms follow from their options.
 COMMANDS = ["train ppo", "train gail", "resume", "eval", "record", "play", "plot", "export"]
 # Other modules of the library call these, so they have no underscore. Users have no need of them.
 INTERNAL = {
-    "ActorCritic": "critic_features policy_step scaled_reward",
     "AlfEnvironment": "needs_seed next_seed continue_from",
     "Collector": "example",
     "ConnectFour": "landing",
     "Dataset": "__init__ is_game window_edges windows observed",
     "Hindsight": "relabel",
-    "Learner": "save_replay load_replay",
-    "Neural": "require_density parameters_apart_from scalar_network",
+    "Learner": "wait_again learns_from_data",
     "Predictor": "of_windows",
-    "Replay": "length_for updates_per_iteration",
     "Ring": "step_types observed prepare save load",
-    "Rollout": "length_for updates_per_iteration batches",
+    "Rollout": "batches",
     "Run": "__init__ iterate record state_dict load_state_dict",
-    "Sampler": "observed_later fit_window",
+    "Sampler": "observed_later fit_window count",
     "SavedRun": "__init__ explaining",
     "Game": "__init__",
     "TicTacToe": "landing",
@@ -57,7 +55,7 @@ INTERNAL = {
     "WorldModel": "perceive",
 }
 # An algorithm's methods are those of its public bases, and these.
-OWN_METHODS = {"DIAYN": "choose", "Agent": "experience_of"}
+OWN_METHODS = {"DIAYN": "choose", "Agent": "experience_of", "SAC": "log_temperature"}
 
 
 @functools.cache
@@ -81,6 +79,7 @@ def parameters(value):
     """Those of a call, with declared options in place of `**options`. `None` if there is none."""
     is_data = inspect.isclass(value) and issubclass(value, Exception | enum.Enum)
     is_built_for_users = "__init__" in INTERNAL.get(getattr(value, "__name__", ""), "")
+    is_data = is_data or getattr(value, "_is_protocol", False) or is_option_group(value)
     if not is_ours(value) or is_data or is_built_for_users or inspect.isabstract(value):
         return None
     function = value.__init__ if has_initializer(value) else value
@@ -100,6 +99,10 @@ def parameters(value):
             if name not in given
         ]
     return found
+
+
+def is_option_group(value):
+    return inspect.isclass(value) and issubclass(value, OptionGroup) and not is_algorithm(value)
 
 
 def has_initializer(value):
@@ -146,12 +149,17 @@ def flags(*command):
     return sorted(set(re.findall(r"(?m)^\W{0,3}(--[a-z][\w-]*)", text.getvalue())))
 
 
-def promises():
-    """The lines of the record: each name with its parameters, and each command with its flags."""
+def promises(inherited=False):
+    """The lines of the record: each name with its parameters, and each command with its flags.
+
+    With `inherited`, a class also has lines for the members of its public bases.
+    """
     lines, seen = [], set()
-    for module, names in public().items():
-        for name, value in names.items():
-            calls = {"": value} | {f".{key}": item for key, item in members(value).items()}
+    for module, values in public().items():
+        for name, value in values.items():
+            owners = filter(is_public, getattr(value, "__mro__", ())) if inherited else [value]
+            names = [key for owner in owners for key in members(owner)]
+            calls = {"": value} | {f".{key}": getattr(value, key) for key in names}
             if is_ours(value) and value in seen:  # a second name for it
                 calls = {"": None}
             lines += [written(f"{module}.{name}{k}", v, lambda _: "") for k, v in calls.items()]
@@ -199,17 +207,45 @@ def summary(value):
     return " ".join(text.partition("\n\n")[0].split())
 
 
+def public_bases(value):
+    """Its nearest public ones."""
+    bases = [base for base in getattr(value, "__mro__", ())[1:] if is_public(base)]
+    return [b for b in bases if not any(issubclass(other, b) for other in set(bases) - {b})]
+
+
 def entry(name, value):
-    bases = [base.__name__ for base in getattr(value, "__mro__", ())[1:] if is_public(base)]
-    line = f"`{written(name, value, shown)}`" + "".join(f", a kind of `{b}`" for b in bases[:1])
+    call = written(name, value, shown)
+    if is_algorithm(value):
+        call = f"{name}(observation_spec, action_spec, **options)"
+    bases = " and ".join(f"`{base.__name__}`" for base in public_bases(value))
+    line = f"`{call}`" + (f", a kind of {bases}" if bases else "")
     return ". ".join(filter(None, [line, summary(value)]))
 
 
 def options(value):
-    """The name and the description of each option of an algorithm or of one of their bases."""
-    if not (inspect.isclass(value) and issubclass(value, Algorithm)):
-        return []
-    return [pair for pair in descriptions_of(value).items() if pair[0] in options_of(value)]
+    """The default and the description of each option of an algorithm, a base or an option group."""
+    if not (inspect.isclass(value) and issubclass(value, Algorithm | OptionGroup)):
+        return {}
+    texts = descriptions_of(value)
+    return {
+        name: (shown(option.default), texts[name]) for name, option in options_of(value).items()
+    }
+
+
+def option_lines(value):
+    """The options that it adds, changes or omits."""
+    own, inherited = options(value), {}
+    for base in reversed(public_bases(value)):
+        inherited |= options(base)
+    texts = {name: text for name, (_, text) in inherited.items()}
+    changed = {name: pair for name, pair in own.items() if pair != inherited.get(name)}
+    lines = [
+        f"`{n}={value}`. {text}" for n, (value, text) in changed.items() if text != texts.get(n)
+    ]
+    defaults = [f"`{n}={value}`" for n, (value, text) in changed.items() if text == texts.get(n)]
+    omitted = [f"`{name}`" for name in inherited if name not in own]
+    lines += [f"Other defaults: {', '.join(defaults)}."] * bool(defaults)
+    return lines + [f"Without: {', '.join(omitted)}."] * bool(omitted)
 
 
 def page():
@@ -221,27 +257,24 @@ def page():
         for name in sorted(names.keys() - again, key=lambda name: place(name, names[name])):
             value = names[name]
             lines.append(f"- {entry(name, value)}")
-            known = seen
-            if inspect.isabstract(value):  # a base for users' classes shows all that it adds
-                known = {
-                    pair for base in value.__mro__[1:] if is_public(base) for pair in options(base)
-                }
-            lines += [f"  - `{n}=`. {text}" for n, text in options(value) if (n, text) not in known]
+            lines += [f"  - {line}" for line in option_lines(value)]
             lines += [f"  - {entry(*member)}" for member in members(value).items()]
-            seen |= {*options(value), *filter(is_ours, [value])}
+            seen |= set(filter(is_ours, [value]))
     return "\n".join([*lines, ""])
 
 
 def place(name, value):
-    """An algorithm comes after its bases, and all else goes by name."""
+    """First the algorithms, each after its bases; then the option groups; then the rest by name."""
     if not options(value):
-        return [name.lower()]
-    return ["", *(base.__name__ for base in reversed(value.__mro__) if is_public(base))]
+        return [2, name.lower(), name]
+    if not issubclass(value, Algorithm):
+        return [1, name]
+    return [0, *(base.__name__ for base in reversed(value.__mro__) if issubclass(base, Algorithm))]
 
 
 if __name__ == "__main__":
     current = promises()
-    if lost := broken(RECORD.read_text().splitlines(), current):
+    if lost := broken(RECORD.read_text().splitlines(), promises(inherited=True)):
         raise SystemExit("\n".join(["Programs may rely on these:", *lost]))
     RECORD.write_text("\n".join([*current, ""]))
     PAGE.write_text(page())

@@ -4,7 +4,7 @@ import pytest
 import torch
 from hypothesis import HealthCheck, settings
 
-from alfcore.training.tracing.kernels import compiler_problem
+from alfcore.tracing.kernels import compiler_problem
 
 settings.register_profile(
     "seeded",

@@ -21,7 +21,7 @@ from alfcore.algorithms import (
 from alfcore.cli.train import built_in_algorithms
 from alfcore.options import options_of
 from alfcore.search import CEM
-from alfcore.specs import BoundedTensorSpec, TensorSpec
+from alfcore.specs import BoundedTensorSpec, PaddedGraph, PaddedSet, PointerSpec, TensorSpec
 from alfcore.testing.learning import build
 from alfcore.testing.subject import StillWorld
 
@@ -33,11 +33,14 @@ TEXT = """# Support
 An algorithm takes any combination of its "yes" columns. A "no" is a form that the method itself
 lacks, and is refused at construction. MCTS and AlphaZero plan from the whole state, so they need no
 memory; Merlin always has its own. `Agent` is checked with `MemoryBasedPredictor`, `DIAYN` and
-`SAC`, and each reward part with `SAC`.
+`SAC`, and each reward part with `SAC`. A pointer action chooses in a
+[set or a graph](sets-and-graphs.md). On those, `Agent` has no representation, and MPC, MBPO and
+MBMPO are refused unless they are given the true rules as their `model`.
 
 That makes {count} combinations. `make test-full` runs [`check_algorithm`](testing.md) on each,
-without its learning check. `make test` does so on a set that covers every pair of values, and
-traces only the richest combination of each algorithm. `python -m tests.matrix` writes this page.
+without its learning check. `make test` does so on a selection that covers every pair of values,
+except that it has only six cells of sets and graphs. It traces, and runs on its own schedule, only
+the richest combination of each algorithm. `python -m tests.matrix` writes this page.
 """
 ALGORITHMS = built_in_algorithms()
 OBSERVATIONS = {
@@ -47,7 +50,10 @@ OBSERVATIONS = {
         "b": TensorSpec(()),
     },
     "image": BoundedTensorSpec((6, 6, 3), torch.uint8, 0, 255),
+    "set": PaddedSet.spec({"size": TensorSpec(2), "kind": BoundedTensorSpec((), torch.int64)}, 4),
+    "graph": PaddedGraph.spec(TensorSpec(2), TensorSpec(()), nodes=4, edges=6),
 }
+PADDED = {"set", "graph"}
 _CHOICE = BoundedTensorSpec((), torch.int64, -1, 2)
 _NUMBERS = BoundedTensorSpec(2, torch.float32, [-1, 0], [1, 5])
 ACTIONS = {
@@ -55,6 +61,7 @@ ACTIONS = {
     "multi-discrete": (BoundedTensorSpec(2, torch.int32, 0, [1, 2]), TensorSpec(5, torch.bool)),
     "continuous": (_NUMBERS, None),
     "mixed": ({"choice": _CHOICE, "numbers": _NUMBERS}, {"choice": TensorSpec(4, torch.bool)}),
+    "pointer": (PointerSpec("observation", 4), TensorSpec(4, torch.bool)),
 }
 MEMORIES = [None, "lstm", "transformer", "external"]
 
@@ -86,6 +93,8 @@ class Cell(NamedTuple):
         options = {"memory": self.memory} if self.memory else {}
         if self.algorithm == "agent":
             parts = {"representation": MemoryBasedPredictor, "reward": DIAYN, "controller": SAC}
+            if self.observation in PADDED:  # which no decoder gives
+                del parts["representation"]
             options |= {name: small(kind) for name, kind in parts.items()}
         if issubclass(kind := ALGORITHMS[self.algorithm], RewardPart):
             return partial(Agent, reward=small(kind), controller=small(SAC), **options)
@@ -94,7 +103,10 @@ class Cell(NamedTuple):
     @property
     def specs(self):
         observation, (action, mask) = OBSERVATIONS[self.observation], ACTIONS[self.action]
-        return {"seen": observation, "action_mask": mask} if self.masked else observation, action
+        if not self.masked:
+            return observation, action
+        action = action.replace(target="seen") if self.action == "pointer" else action
+        return {"seen": observation, "action_mask": mask}, action
 
     def refusal(self):
         try:
@@ -110,6 +122,8 @@ CELLS = [
         Cell, itertools.product(ALGORITHMS, OBSERVATIONS, ACTIONS, [False, True], MEMORIES)
     )
     if not (cell.masked and cell.action == "continuous")  # there is nothing to mask
+    and (cell.action != "pointer" or cell.observation in PADDED)
+    and (cell.memory in (None, "lstm") or cell.observation not in PADDED)  # a core sees no items
     and (not cell.memory or takes_memory(ALGORITHMS[cell.algorithm]))
 ]
 
@@ -154,4 +168,5 @@ def page(supported):
 
 
 if __name__ == "__main__":
+    torch.set_num_threads(1)
     PAGE.write_text(page([cell for cell in CELLS if not cell.refusal()]))

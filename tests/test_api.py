@@ -5,7 +5,7 @@ from tests import api
 
 def test_what_was_public_still_is_and_what_is_public_is_recorded():
     recorded, current = api.RECORD.read_text().splitlines(), api.promises()
-    assert api.broken(recorded, current) == []
+    assert api.broken(recorded, api.promises(inherited=True)) == []
     assert current == recorded, "Run python -m tests.api"
 
 

@@ -7,14 +7,26 @@ import pytest
 import torch
 
 import alfcore
-from alfcore import Experience, nest
+from alfcore import Experience, nest, testing
 from alfcore.algorithms import PPO, Agent
 from alfcore.environments import FunctionalEnvironment, Transition
 from alfcore.specs import BoundedTensorSpec, TensorSpec
 from examples.c51 import C51
+from examples.crossq import CrossQ
 from examples.curiosity import Curiosity
-from tests.processes import TORCHRUN, finish, start, weights
-from tests.toys import SLOW_TO_COMPILE, assert_close, build
+from examples.qr_dqn import QRDQN
+from examples.reservoir import ReservoirDQN
+from tests.matrix import Cell
+from tests.processes import ROOT, TORCHRUN, finish, start, weights
+from tests.toys import (
+    SLOW_TO_COMPILE,
+    Counter,
+    assert_close,
+    assert_same_weights,
+    build,
+    small,
+    trained,
+)
 
 
 class Lock(FunctionalEnvironment):
@@ -69,3 +81,69 @@ def test_together_with_nests_masks_and_memory_they_resume_on_two_ranks(tmp_path,
     resume = ["resume", tmp_path, "--checkpoint", "previous", "--allow-import"]
     assert "warning:" not in warnings + finish(start(*TORCHRUN, "-m", "alfcore", *resume))[1]
     assert_close(weights(tmp_path, allow_import=True), whole)
+
+
+NARROW_CROSSQ = partial(CrossQ, critic_backbone={"name": "mlp", "norm": "batch"})
+
+
+def code_lines(name):
+    """Without blank lines, comments and docstrings."""
+    lines = (line.strip() for line in (ROOT / "examples" / name).read_text().splitlines())
+    return sum(bool(line) and not line.startswith(("#", '"""')) for line in lines)
+
+
+def test_a_paper_that_differs_in_a_few_lines_takes_a_few_lines():
+    assert code_lines("crossq.py") <= 30
+    assert code_lines("qr_dqn.py") <= 20
+
+
+@pytest.mark.parametrize(
+    ("kind", "action"),
+    [(NARROW_CROSSQ, "mixed"), (QRDQN, "multi-discrete"), (ReservoirDQN, "discrete")],
+)
+def test_an_example_keeps_the_contract_with_nests_masks_and_memory(kind, action):
+    specs = Cell("", "nested", action, True, None).specs
+    make = partial(kind, hidden_sizes=[16], memory="gru", memory_size=8)
+    testing.check_algorithm(make, *specs, skip=["learning"])
+
+
+@pytest.mark.parametrize("kind", [NARROW_CROSSQ, QRDQN, ReservoirDQN])
+def test_an_example_learns_every_probe(kind):
+    make = partial(kind, warmup_steps=100, batch_size=64, learning_rate=3e-3, gamma=0.8)
+    testing.check_algorithm(make, skip=list(testing.contract.CHECKS), steps=10_000)
+
+
+@pytest.mark.compiles
+def test_crossq_compiles_and_trains_as_it_does_eagerly():
+    make = partial(small, CrossQ, batch_size=32, optimizer="sgd")
+    compiled, eager = (trained("Pendulum-v1", make, 48, compile=each) for each in (True, False))
+    assert list(compiled.compiled.values()) == [True] * 5
+    assert_same_weights(compiled, eager, 1e-3)
+
+
+@pytest.mark.compiles
+def test_qr_dqn_compiles_and_trains_as_it_does_eagerly():
+    make = partial(small, QRDQN, optimizer="sgd")
+    compiled, eager = (trained("CartPole-v1", make, 48, compile=each) for each in (True, False))
+    assert all(compiled.compiled.values())
+    assert_same_weights(compiled, eager, 1e-3)
+
+
+def test_crossq_normalises_both_halves_in_one_pass():
+    run = trained("Pendulum-v1", partial(small, CrossQ), 48)
+    norm = run.algorithm.critic.values.members[0][0]
+    assert norm.num_batches_tracked == run.learner.updates == 28
+    sizes = []
+    norm.register_forward_hook(lambda _, x, __: sizes.append(len(x[0])) if norm.training else None)
+    run.learner.update(1)
+    assert sizes == [16]
+
+
+def test_a_reservoir_keeps_old_and_new_transitions_alike():
+    env = alfcore.make_env(Counter, env_kwargs={"length": 1000})
+    agent = build(ReservoirDQN, env, replay_size=300, warmup_steps=10**6, hidden_sizes=[2])
+    run = alfcore.train(agent, env, 900, progress=False)
+    feed = run.learner.runners[0].feed
+    before, after = feed.pack(iter(feed.leaves)).time_step.observation[..., 0]
+    assert (after - before).tolist() == [1] * 300
+    assert before.histc(3, 0, run.steps).tolist() == pytest.approx([100] * 3, abs=25)

@@ -52,12 +52,17 @@ def test_a_dataset_of_format_1_holds_what_was_put_in():
         np.testing.assert_equal(tuple(episode), expected)
 
 
-def weight_shapes(name):
+def richest_agent(name):
     cell = richest(name)
-    weights = build(cell.make, StillWorld(*cell.specs)).state_dict()
-    return {path: list(weight.shape) for path, weight in weights.items()}
+    return build(cell.make, StillWorld(*cell.specs))
+
+
+def weight_shapes(name):
+    return {path: list(weight.shape) for path, weight in richest_agent(name).state_dict().items()}
 
 
 @pytest.mark.parametrize("name", WEIGHTS)
 def test_the_weights_of_format_1_still_fit_their_algorithm(name):
-    assert weight_shapes(name) == WEIGHTS[name]
+    agent = richest_agent(name)
+    agent.load_state_dict({path: torch.ones(shape) for path, shape in WEIGHTS[name].items()})
+    assert all((weight == 1).all() for weight in agent.state_dict().values())

@@ -5,16 +5,27 @@ import pytest
 from alfcore import testing
 from alfcore.testing.contract import CHECKS
 from alfcore.testing.subject import Subject
-from tests.matrix import ALGORITHMS, CELLS, PAGE, Cell, covering, page, richest
+from tests.matrix import ALGORITHMS, CELLS, PADDED, PAGE, Cell, covering, page, richest
 from tests.toys import assert_same_weights
 
 # What each method has no form for, as its paper defines it.
 LACKS = {
     "dqn": {"continuous", "mixed"},
-    "ddpg": {"discrete", "multi-discrete", "mixed"},
-    "td3": {"discrete", "multi-discrete", "mixed"},
+    "ddpg": {"discrete", "multi-discrete", "mixed", "pointer"},
+    "td3": {"discrete", "multi-discrete", "mixed", "pointer"},
+    "muzero": {"pointer"},
+    **dict.fromkeys(["merlin", "mpc", "mbpo", "mbmpo"], PADDED),
 }
 SUPPORTED = [cell for cell in CELLS if not LACKS.get(cell.algorithm, set()).intersection(cell)]
+# Sets and graphs are slow, so one cell stands for each way in which algorithms read them.
+PADDED_SAMPLE = [
+    Cell("ppo", "graph", "pointer", True, "lstm"),
+    Cell("sac", "set", "pointer", False, None),
+    Cell("dqn", "graph", "pointer", False, None),
+    Cell("td3", "set", "continuous", False, None),
+    Cell("qreps", "set", "pointer", True, None),
+    Cell("gail", "set", "pointer", False, None),
+]
 
 
 def quick_and_full(quick):
@@ -24,23 +35,30 @@ def quick_and_full(quick):
 
 def test_every_cell_is_built_or_refused_with_a_way_out():
     for cell in CELLS:
+        if cell.observation in PADDED and (cell.masked or cell.memory):
+            continue
         refusal = cell.refusal()
         assert (refusal is None) == (cell in SUPPORTED), cell
-        assert refusal is None or re.search(r", but action.*Use SAC", refusal)
+        assert refusal is None or re.search(r", but (action|observation).*Use SAC", refusal)
 
 
 def test_the_support_table_is_up_to_date():
     assert PAGE.read_text() == page(SUPPORTED)
 
 
-@quick_and_full(covering(SUPPORTED))
+@quick_and_full(
+    [*covering([cell for cell in SUPPORTED if cell.observation not in PADDED]), *PADDED_SAMPLE]
+)
 def test_a_cell_passes_the_checks(cell):
-    testing.check_algorithm(cell.make, *cell.specs, skip=["learning", "tracing"])
+    testing.check_algorithm(cell.make, *cell.specs, skip=["learning", "schedule", "tracing"])
 
 
-@quick_and_full([*map(richest, ALGORITHMS), Cell("ppo", "image", "discrete", False, None)])
-def test_a_cell_can_be_traced(cell):
-    testing.check_algorithm(cell.make, *cell.specs, skip={*CHECKS, "learning"} - {"tracing"})
+@quick_and_full(
+    [*map(richest, ALGORITHMS), Cell("ppo", "image", "discrete", False, None), PADDED_SAMPLE[2]]
+)
+def test_a_cell_can_be_traced_and_runs_on_its_own_schedule(cell):
+    skip = {*CHECKS, "learning"} - {"schedule", "tracing"}
+    testing.check_algorithm(cell.make, *cell.specs, skip=skip)
 
 
 @pytest.mark.parametrize(
@@ -49,6 +67,7 @@ def test_a_cell_can_be_traced(cell):
         Cell("sac", "nested", "mixed", True, None),
         pytest.param(Cell("dqn", "flat", "multi-discrete", True, "gru"), marks=pytest.mark.full),
         pytest.param(Cell("td3", "image", "continuous", False, "lstm"), marks=pytest.mark.full),
+        pytest.param(Cell("sac", "graph", "pointer", True, None), marks=pytest.mark.full),
     ],
     ids=str,
 )

@@ -1,36 +1,70 @@
 """Algorithms: acting and losses as pure steps."""
 
-from alfcore.algorithms.a2c import A2C
-from alfcore.algorithms.actor_critic import ActorCritic
-from alfcore.algorithms.adversarial import AIRL, GAIL
-from alfcore.algorithms.agent import Agent
-from alfcore.algorithms.algorithm import (
+from alfcore.algorithms.base.actor_critic import (
+    ActorCritic,
+    ActorCriticState,
+    Advantages,
+    Estimates,
+)
+from alfcore.algorithms.base.algorithm import (
     Algorithm,
     NeedsDataError,
     NeedsModelError,
     UnsupportedSpecError,
 )
-from alfcore.algorithms.alphazero import AlphaZero
-from alfcore.algorithms.bc import BC
-from alfcore.algorithms.ddpg import DDPG, TD3
-from alfcore.algorithms.diayn import DIAYN
-from alfcore.algorithms.dqn import DQN, QTOpt
-from alfcore.algorithms.iql import IQL
-from alfcore.algorithms.mbmpo import MBMPO
-from alfcore.algorithms.mbpo import MBPO
-from alfcore.algorithms.mcts import MCTS
-from alfcore.algorithms.merlin import Merlin
-from alfcore.algorithms.monte_carlo import CorrectedMonteCarloQ, MonteCarloQ, SupervisedQ
-from alfcore.algorithms.mpc import MPC
-from alfcore.algorithms.muzero import MuZero
-from alfcore.algorithms.neural import Neural
-from alfcore.algorithms.off_policy import OffPolicy, Transitions
-from alfcore.algorithms.parts import Part, RewardPart
-from alfcore.algorithms.ppo import PPO
-from alfcore.algorithms.reps import QREPS, REPS
-from alfcore.algorithms.sac import SAC
-from alfcore.algorithms.trpo import TRPO
-from alfcore.algorithms.vae import VAE, MemoryBasedPredictor
+from alfcore.algorithms.base.declared import group_option
+from alfcore.algorithms.base.greedy import QLearning
+from alfcore.algorithms.base.model_based import build_model, model_fits
+from alfcore.algorithms.base.neural import Neural
+from alfcore.algorithms.base.off_policy import OffPolicy
+from alfcore.algorithms.base.q_actor import Features, QActingState, QActorCritic, QTrainState
+from alfcore.algorithms.base.replaying import Replaying, replay_source, replay_windows
+from alfcore.algorithms.base.searching import Findings, Searching, follow_rules, signed_discount
+from alfcore.algorithms.composed.adversarial import AIRL, GAIL, Discriminator
+from alfcore.algorithms.composed.agent import Agent
+from alfcore.algorithms.composed.diayn import DIAYN
+from alfcore.algorithms.composed.merlin import Merlin
+from alfcore.algorithms.composed.parts import Part, RewardPart
+from alfcore.algorithms.composed.vae import VAE, MemoryBasedPredictor
+from alfcore.algorithms.naming import Factory, from_factory
+from alfcore.algorithms.offline.bc import BC
+from alfcore.algorithms.offline.iql import IQL
+from alfcore.algorithms.planning.alphazero import AlphaZero
+from alfcore.algorithms.planning.mbmpo import MBMPO
+from alfcore.algorithms.planning.mbpo import MBPO
+from alfcore.algorithms.planning.mcts import MCTS
+from alfcore.algorithms.planning.mpc import MPC
+from alfcore.algorithms.planning.muzero import MuZero
+from alfcore.algorithms.policy_gradient.a2c import A2C
+from alfcore.algorithms.policy_gradient.ppo import PPO
+from alfcore.algorithms.policy_gradient.reps import QREPS, REPS
+from alfcore.algorithms.policy_gradient.trpo import TRPO
+from alfcore.algorithms.q_learning.ddpg import DDPG, TD3
+from alfcore.algorithms.q_learning.dqn import DQN, QTOpt
+from alfcore.algorithms.q_learning.monte_carlo import CorrectedMonteCarloQ, MonteCarloQ, SupervisedQ
+from alfcore.algorithms.q_learning.sac import SAC
+from alfcore.algorithms.toolkit.critic import Actor, Critic
+from alfcore.algorithms.toolkit.exploration import ActionNoise, EpsilonGreedy
+from alfcore.algorithms.toolkit.option_groups import (
+    ActionOptimizerOptions,
+    BatchOptions,
+    BufferOptions,
+    CriticOptions,
+    ModelOptions,
+    ReplayOptions,
+    RolloutOptions,
+    Rules,
+    ValueHeadOptions,
+    WindowOptions,
+)
+from alfcore.algorithms.toolkit.protocols import (
+    HasActionDistribution,
+    HasGamma,
+    HasMemory,
+    HasValue,
+)
+from alfcore.algorithms.toolkit.temperature import Temperature
+from alfcore.algorithms.toolkit.transitions import Transitions
 
 __all__ = [
     "A2C",
@@ -52,13 +86,33 @@ __all__ = [
     "TD3",
     "TRPO",
     "VAE",
+    "ActionNoise",
+    "ActionOptimizerOptions",
+    "Actor",
     "ActorCritic",
+    "ActorCriticState",
+    "Advantages",
     "Agent",
     "Algorithm",
     "AlphaZero",
+    "BatchOptions",
+    "BufferOptions",
     "CorrectedMonteCarloQ",
+    "Critic",
+    "CriticOptions",
+    "Discriminator",
+    "EpsilonGreedy",
+    "Estimates",
+    "Factory",
+    "Features",
+    "Findings",
+    "HasActionDistribution",
+    "HasGamma",
+    "HasMemory",
+    "HasValue",
     "MemoryBasedPredictor",
     "Merlin",
+    "ModelOptions",
     "MonteCarloQ",
     "MuZero",
     "NeedsDataError",
@@ -66,9 +120,29 @@ __all__ = [
     "Neural",
     "OffPolicy",
     "Part",
+    "QActingState",
+    "QActorCritic",
+    "QLearning",
     "QTOpt",
+    "QTrainState",
+    "ReplayOptions",
+    "Replaying",
     "RewardPart",
+    "RolloutOptions",
+    "Rules",
+    "Searching",
     "SupervisedQ",
+    "Temperature",
     "Transitions",
     "UnsupportedSpecError",
+    "ValueHeadOptions",
+    "WindowOptions",
+    "build_model",
+    "follow_rules",
+    "from_factory",
+    "group_option",
+    "model_fits",
+    "replay_source",
+    "replay_windows",
+    "signed_discount",
 ]

@@ -1,6 +1,8 @@
 """Choosing a subcommand, and turning errors into messages."""
 
+import contextlib
 import os
+import re
 import shlex
 import sys
 import warnings
@@ -24,6 +26,8 @@ _COMMANDS = {
     "plot": saved.plot,
     "export": saved.export,
 }
+_ALLOCATION_FAILURE = re.compile("DefaultCPUAllocator|out of memory|size calculation overflowed")
+_LESS_MEMORY = "\nThere is not enough memory. Lower --num-envs, --batch-size or --hidden-sizes."
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
@@ -50,20 +54,32 @@ def main(arguments: Sequence[str] | None = None) -> int:
         remedy = f"If you trust it, run: {allowed}"
         if not error.is_importable:
             remedy = "\n".join(["This needs Python.", *getattr(error, "__notes__", ())])
-        print(f"alfcore: error: {error}\n{remedy}", file=sys.stderr)
+        _say(f"error: {error}\n{remedy}")
         return 1
     except KeyboardInterrupt:
-        print("alfcore: interrupted", file=sys.stderr)
+        _say("interrupted")
         return 130
     except Exception as error:
-        if "--debug" in rest or not _explains_itself(error):
+        if "--debug" in rest or not (_explains_itself(error) or _is_out_of_memory(error)):
             raise
-        print("alfcore: error:", error, *getattr(error, "__notes__", ()), file=sys.stderr)
+        advice = [] if _explains_itself(error) else [_LESS_MEMORY]
+        _say("error:", error, *advice, *getattr(error, "__notes__", ()))
         return 1
 
 
 def _show_warning(message: Warning | str, *_: Any, **__: Any) -> None:
-    print(f"alfcore: warning: {message}", file=sys.stderr)
+    _say(f"warning: {message}")
+
+
+def _say(*words: object) -> None:
+    with contextlib.suppress(OSError):  # a closed pipe must not end the run that warns
+        print("alfcore:", *words, file=sys.stderr)
+
+
+def _is_out_of_memory(error: Exception) -> bool:
+    # On the CPU, torch raises a plain RuntimeError.
+    is_torchs = isinstance(error, RuntimeError) and _ALLOCATION_FAILURE.search(str(error))
+    return bool(is_torchs) or isinstance(error, MemoryError)
 
 
 def _explains_itself(error: Exception) -> bool:

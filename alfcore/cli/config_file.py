@@ -5,23 +5,31 @@ import contextlib
 import re
 import tomllib
 from collections.abc import Mapping, Sequence
+from os import PathLike
 from pathlib import Path
 from typing import Any
 
 from alfcore.cli.flags import read_value
 from alfcore.nest.structure import MAX_DEPTH, require_depth
-from alfcore.options import Option, suggest
+from alfcore.options import Option, suggest, takes_path
 from alfcore.storage.files import read_at_most
 
 _MAX_BYTES = 1_000_000
 # tomllib's time grows with the square of a key's parts.
-_DEEP_KEY = re.compile(
-    rf"""(?<![\w-])(([\w-]++|"[^"\n]*"|'[^'\n]*')\s*+\.\s*+){{{MAX_DEPTH + 1}}}"""
+_DEEP_KEY = re.compile(rf"(?<![\w-])([\w-]++\s*+\.\s*+){{{MAX_DEPTH + 1}}}")
+# Each may be left open, so that no text is scanned twice.
+_STRING_OR_COMMENT = re.compile(
+    r'"""(?:\\.|[^\\])*?(?:"{3,5}|\\?\Z)'
+    r"|'''.*?(?:'{3,5}|\Z)"
+    r'|"(?:\\.|[^"\\\n])*+"?'
+    r"|'[^'\n]*+'?"
+    r"|#[^\n]*+",
+    re.DOTALL,
 )
 
 
 class ConfigFile:
-    config: str | None = None
+    config: str | PathLike[str] | None = None
     """A TOML file of options, named like the flags. Flags override it."""
 
 
@@ -38,6 +46,11 @@ def read_config(path: Path, known: Mapping[str, Option], sections: Sequence[str]
                     raise ValueError(f"There is no option {written!r}. {suggest(name, choices)}")
                 if name in options:
                     raise ValueError(f"{name} is given twice.")
+                if takes_path(known[name].annotation) and re.search(r"[\0-\x1f]", f"{item}"):
+                    raise ValueError(
+                        f"{name} is {item!r}, as a backslash in double quotes starts an escape. "
+                        "Write the path in single quotes."
+                    )
                 options[name] = read_value(name, item, known[name].annotation)
     except ValueError as error:
         raise ValueError(f"{path}: {error}") from None
@@ -45,7 +58,7 @@ def read_config(path: Path, known: Mapping[str, Option], sections: Sequence[str]
 
 
 def _parse(text: str) -> dict[str, Any]:
-    if not _DEEP_KEY.search(text):
+    if not _DEEP_KEY.search(_STRING_OR_COMMENT.sub("_", text)):
         with contextlib.suppress(RecursionError):
             require_depth(table := tomllib.loads(text), "It")
             return table

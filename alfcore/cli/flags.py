@@ -11,7 +11,17 @@ from typing import Annotated, Any, Literal, NamedTuple, get_args, get_origin
 import tyro
 from tyro.constructors import PrimitiveConstructorSpec
 
-from alfcore.options import Option, alternatives, check_option, descriptions_of, options_of
+from alfcore.cli.values import WORDS, read_pairs, read_wrapper
+from alfcore.environments.naming import import_object
+from alfcore.options import (
+    Named,
+    Option,
+    alternatives,
+    check_option,
+    descriptions_of,
+    names_of,
+    options_of,
+)
 from alfcore.updates import CosineSchedule, ExponentialSchedule, LinearSchedule, Schedule
 
 _SCHEDULES = {
@@ -19,7 +29,7 @@ _SCHEDULES = {
     "cosine": CosineSchedule,
     "exponential": ExponentialSchedule,
 }
-_WORDS = {"none": None, "true": True, "false": False}
+_WRAPPER = str | Callable[..., Any]
 
 
 class Omissible(NamedTuple):
@@ -78,6 +88,8 @@ def given_flags(arguments: Sequence[str]) -> list[str]:
 
 def read_value(name: str, value: Any, annotation: Any) -> Any:
     """An option's value from a file, in which text means what it does in a flag."""
+    if annotation == Sequence[_WRAPPER] and isinstance(value, list):
+        value = list(map(read_wrapper, value))
     text_read = _read(value, annotation) if isinstance(value, str) else value
     return check_option(name, text_read, annotation)
 
@@ -97,8 +109,17 @@ def _flag_type(name: str, option: Option) -> Any:
     lists = [get_args(choice)[0] for choice in choices if get_origin(choice) in (Sequence, tuple)]
     nargs: Literal[1, "*"] = "*"
     read: Callable[[list[str]], Any]
-    if Mapping[str, Any] in choices:
-        metavar, read = "[KEY=VALUE ...]", _read_pairs
+    write: Callable[[Any], list[str]] = _write
+    if named := names_of(option.annotation):
+        metavar = f"{{{','.join(named.kinds)},module:name}} [KEY=VALUE ...]"
+        read, write = _read_named, partial(_write_named, named)
+        if len(named.kinds) == 1:
+            metavar, read = "[KEY=VALUE ...]", partial(_read_only_kind, next(iter(named.kinds)))
+    elif Mapping[str, Any] in choices:
+        metavar, read = "[KEY=VALUE ...]", read_pairs
+    elif lists == [_WRAPPER]:
+        metavar = "[module:Wrapper[(KEY=VALUE,...)] ...]"
+        read = lambda words: list(map(read_wrapper, words))  # noqa: E731
     elif lists and (forms := _forms(lists[0])):
         metavar, read = (
             f"[{'|'.join(forms)} ...]",
@@ -119,7 +140,7 @@ def _flag_type(name: str, option: Option) -> Any:
         metavar,
         instance_from_str=from_words,
         is_instance=lambda _: True,
-        str_from_instance=_write,
+        str_from_instance=write,
     )
     return Annotated[object, spec]
 
@@ -148,8 +169,10 @@ def _forms(annotation: Any) -> list[str]:
 
 def _read(word: str, annotation: Any) -> Any:
     forms = _forms(annotation)
-    if word.lower() in _WORDS and word.lower() in forms:
-        return _WORDS[word.lower()]
+    if word.lower() in WORDS and word.lower() in forms:
+        return WORDS[word.lower()]
+    if names_of(annotation):
+        return _read_named(word.split())
     if "STR" in forms:
         return word
     kind, *numbers = word.split(":")
@@ -163,20 +186,28 @@ def _read(word: str, annotation: Any) -> Any:
     return word
 
 
-def _read_pairs(words: list[str]) -> dict[str, Any]:
-    """`g=9.8 size=[4,4] mode=human`: each value is JSON, or else text."""
-    pairs = {}
-    for word in words:
-        key, equals, text = word.partition("=")
-        if not equals:
-            raise ValueError(f"Expected KEY=VALUE, but got {word!r}.")
-        try:
-            pairs[key] = (
-                _WORDS[text.lower()] if text in ("None", "True", "False") else json.loads(text)
-            )
-        except json.JSONDecodeError:
-            pairs[key] = text
-    return pairs
+def _read_named(words: list[str]) -> Any:
+    """`mlp norm=layer`, or `module:name` for a function or a class of one's own."""
+    name, *pairs = words or [""]
+    settings = read_pairs(pairs)
+    if ":" not in name:
+        return settings | {"name": name}
+    found = import_object(name)
+    if dataclasses.is_dataclass(found) and isinstance(found, type):
+        return found(**settings)
+    return partial(found, **settings) if settings else found
+
+
+def _read_only_kind(name: str, words: list[str]) -> Any:
+    """Where an option knows one name, it may be left out, as in `--hindsight share=0.5`."""
+    return _read_named(words if words and "=" not in words[0] else [name, *words])
+
+
+def _write_named(named: Named, value: Any) -> list[str]:
+    for name, kind in named.kinds.items():
+        if type(value) is kind:
+            return [name, *_write({k: v for k, v in vars(value).items() if v is not None})]
+    return _write(value)
 
 
 def _write(value: Any) -> list[str]:

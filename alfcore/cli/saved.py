@@ -4,14 +4,15 @@ import contextlib
 import json
 import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from os import PathLike
 from typing import Any
 
 from alfcore import training
+from alfcore.cli.closing import print_evaluation
 from alfcore.cli.flags import flag_group, given_flags, parse, positional
-from alfcore.cli.train import print_evaluation
 from alfcore.environments import AlfEnvironment
 from alfcore.options import Count, Whole
-from alfcore.training.evaluation import EVAL_SEED_OFFSET
+from alfcore.training.acting.evaluation import EVAL_SEED_OFFSET
 
 _RUN = positional("RUN", "The run's directory.")
 
@@ -33,7 +34,7 @@ class EvalOptions(EpisodeOptions):
 
 
 class RecordOptions(EpisodeOptions):
-    out: str = "data"
+    out: str | PathLike[str] = "data"
     """A new directory for the dataset, or minari:ID."""
 
 

@@ -9,18 +9,19 @@ from pathlib import Path
 from typing import Any
 
 from alfcore.algorithms import Agent, Algorithm, Part, RewardPart
-from alfcore.algorithms.agent import ROLES
+from alfcore.algorithms.composed.agent import ROLES
 from alfcore.algorithms.naming import built_in, is_algorithm
+from alfcore.cli.closing import print_evaluation
 from alfcore.cli.config_file import ConfigFile, read_config
 from alfcore.cli.flags import Omissible, flag_group, parse, positional
 from alfcore.data import Dataset
-from alfcore.environments import AlfEnvironment, FunctionalEnvironment, make_env
-from alfcore.environments.factory import BUILT_IN, import_object
+from alfcore.environments import FunctionalEnvironment, make_env
+from alfcore.environments.blueprint import merge_kwargs
 from alfcore.environments.functional import FunctionalBatch
-from alfcore.networks.memories import Memory
+from alfcore.environments.naming import BUILT_IN, import_object
+from alfcore.networks.memory.memories import Memory
 from alfcore.options import options_of, suggest
-from alfcore.training import Run, evaluate, train
-from alfcore.training.evaluation import EVAL_SEED_OFFSET
+from alfcore.training import train
 
 _NUM_ENVS = 8
 
@@ -75,12 +76,6 @@ def main(arguments: Sequence[str]) -> int:
     return 0
 
 
-def print_evaluation(run: Run, env: AlfEnvironment, options: Mapping[str, Any]) -> None:
-    if not run.rank:
-        seed = options["seed"] + EVAL_SEED_OFFSET
-        print(evaluate(run.algorithm, env, options["eval_episodes"], seed=seed))
-
-
 def _parse(kind: type[Algorithm], arguments: Sequence[str]) -> Any:
     owners: dict[str, tuple[Any, list[str]]] = {
         "run": (train, ["algorithm", "env", "eval_env", "callbacks"]),
@@ -110,7 +105,7 @@ def _parse(kind: type[Algorithm], arguments: Sequence[str]) -> Any:
         **{name: flag_group(*owner, defaults) for name, owner in owners.items()},
     )
     environment = flags.environment
-    environment.env_kwargs = (from_file.get("env_kwargs") or {}) | (environment.env_kwargs or {})
+    environment.env_kwargs = merge_kwargs(from_file.get("env_kwargs"), environment.env_kwargs)
     return flags
 
 

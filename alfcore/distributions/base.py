@@ -1,4 +1,4 @@
-"""What the families of this package share."""
+"""The base class of this package's distributions."""
 
 from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias, TypeVar

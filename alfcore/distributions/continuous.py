@@ -19,7 +19,13 @@ _MARGIN = 1e-6
 
 
 class DiagonalNormal(Family, parameters=["loc", "scale"], settings=["event_ndim"]):
-    """Independent normals. The last `event_ndim` dimensions of `loc` are the leaf's."""
+    """A multivariate normal distribution with a diagonal covariance.
+
+    Args:
+        loc: The mean, `[*batch, *event]`.
+        scale: The standard deviation, which broadcasts to `loc`.
+        event_ndim: How many trailing dimensions form one sample. `log_prob` sums over them.
+    """
 
     has_rsample = True
 
@@ -71,9 +77,14 @@ class _Bounded(Family):
 
 
 class SquashedNormal(_Bounded, parameters=["loc", "scale"], settings=["spec"]):
-    """The tanh of a diagonal normal, scaled to the bounds of `spec`.
+    """A diagonal normal passed through tanh and scaled to the bounds of a spec, as in SAC.
 
     `log_prob` of the tensor last drawn is exact even where tanh has rounded to 1.
+
+    Args:
+        loc: The normal's mean before tanh, `[*batch, *spec.shape]`.
+        scale: The normal's standard deviation, which broadcasts to `loc`.
+        spec: The shape and finite bounds of one sample.
     """
 
     def __init__(self, loc: Tensor, scale: Tensor, spec: BoundedTensorSpec) -> None:
@@ -84,7 +95,7 @@ class SquashedNormal(_Bounded, parameters=["loc", "scale"], settings=["spec"]):
 
     @property
     def mode(self) -> Tensor:
-        """The squashed mean, as is usual for acting. Strictly it is the median."""
+        """The squashed mean, which is the usual greedy action and strictly the median."""
         return self._stretch(self.loc.tanh())
 
     def rsample(self, sample_shape: Shape = ()) -> Tensor:
@@ -102,7 +113,13 @@ class SquashedNormal(_Bounded, parameters=["loc", "scale"], settings=["spec"]):
 
 
 class Beta(_Bounded, parameters=["concentration1", "concentration0"], settings=["spec"]):
-    """Independent beta distributions, scaled to the bounds of `spec`."""
+    """Independent beta distributions, scaled to the bounds of a spec.
+
+    Args:
+        concentration1: Alpha, `[*batch, *spec.shape]`, which pulls towards the maximum.
+        concentration0: Beta, of the same shape, which pulls towards the minimum.
+        spec: The shape and finite bounds of one sample.
+    """
 
     def __init__(
         self, concentration1: Tensor, concentration0: Tensor, spec: BoundedTensorSpec
@@ -114,7 +131,7 @@ class Beta(_Bounded, parameters=["concentration1", "concentration0"], settings=[
 
     @property
     def mode(self) -> Tensor:
-        """The peak; the mean where the density is flat or peaks at both ends."""
+        """The peak of the density, or the mean where it is flat or peaks at both ends."""
         high, low = (self.concentration1 - 1).relu(), (self.concentration0 - 1).relu()
         peak = torch.where(high + low > 0, high / (high + low).clamp_min(1e-12), self.standard.mean)
         return self._stretch(2 * peak - 1)
@@ -131,7 +148,13 @@ class Beta(_Bounded, parameters=["concentration1", "concentration0"], settings=[
 
 
 class NormalMixture(Family, parameters=["logits", "loc", "scale"]):
-    """A mixture of K diagonal normals: `logits` is `[*batch, K]`, `loc` `[*batch, K, *event]`."""
+    """A mixture of K diagonal normal distributions, which has no `rsample`.
+
+    Args:
+        logits: The unnormalised log-weights of the components, `[*batch, K]`.
+        loc: The components' means, `[*batch, K, *event]`.
+        scale: The components' standard deviations, which broadcast to `loc`.
+    """
 
     def __init__(self, logits: Tensor, loc: Tensor, scale: Tensor) -> None:
         self.components = DiagonalNormal(loc, scale, loc.ndim - logits.ndim)
@@ -160,7 +183,7 @@ class NormalMixture(Family, parameters=["logits", "loc", "scale"]):
 
 
 class Deterministic(Family, parameters=["value"], settings=["event_ndim"]):
-    """All mass on `value`, whose last `event_ndim` dimensions are the leaf's."""
+    """A distribution with all its mass on `value`, whose last `event_ndim` axes are one sample."""
 
     has_rsample = True
 

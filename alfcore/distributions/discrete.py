@@ -9,19 +9,25 @@ from alfcore.specs import BoundedTensorSpec, TensorSpec
 from alfcore.specs.masks import choices_per_element
 from alfcore.specs.tensor_spec import as_operand
 
-# Its probability is exactly 0, as that of -inf is, but products with it are not NaN.
+# The logit of a masked choice. Like -inf it has probability 0, but products with it are not NaN.
 _FORBIDDEN = -1e9
 
 
 class Categorical(Family, parameters=["logits"], settings=["spec"]):
-    """One independent choice for each element of a discrete leaf.
+    """An independent categorical distribution for each element of a discrete action, with masks.
 
     Args:
-        logits: `[*batch, *spec.shape, num_choices]`. Position 0 stands for the minimum.
-        spec: The leaf. Its elements may differ in minimum and in number of choices. By default
-            it is one int64 that starts at 0.
+        logits: `[*batch, *spec.shape, num_choices]`. Position 0 stands for the spec's minimum.
+        spec: The spec of one sample. Its elements may differ in minimum and in number of choices.
+            By default a sample is one int64 that starts at 0.
         mask: True where a choice is allowed, shaped like `logits`. An element with no allowed
             choice, as on a final step, is left unmasked.
+
+    Example:
+        >>> import torch
+        >>> from alfcore.distributions import Categorical
+        >>> Categorical(torch.zeros(1, 3), mask=torch.tensor([[True, False, True]])).probs
+        tensor([[0.5000, 0.0000, 0.5000]])
     """
 
     def __init__(
@@ -45,12 +51,12 @@ class Categorical(Family, parameters=["logits"], settings=["spec"]):
 
     @property
     def log_probs(self) -> Tensor:
-        """`[*batch, *spec.shape, num_choices]`."""
+        """The log-probability of each choice, `[*batch, *spec.shape, num_choices]`."""
         return self.logits.log_softmax(-1)
 
     @property
     def probs(self) -> Tensor:
-        """`[*batch, *spec.shape, num_choices]`."""
+        """The probability of each choice, `[*batch, *spec.shape, num_choices]`."""
         return self.logits.softmax(-1)
 
     @property
@@ -77,7 +83,7 @@ class Categorical(Family, parameters=["logits"], settings=["spec"]):
         return -self._sum_event((log_probs.exp() * log_probs).sum(-1))
 
     def max_entropy(self) -> Tensor:
-        """The entropy if all choices that are allowed were equally likely."""
+        """Return the entropy, `[*batch]`, of a uniform distribution over the allowed choices."""
         return self._sum_event((self.logits > _FORBIDDEN).sum(-1).log())
 
     def _to_value(self, index: Tensor) -> Tensor:
@@ -89,7 +95,12 @@ class Categorical(Family, parameters=["logits"], settings=["spec"]):
 
 
 class Bernoulli(Family, parameters=["logits"], settings=["spec"]):
-    """An independent 0 or 1 for each element of a leaf. `logits` is `[*batch, *spec.shape]`."""
+    """An independent Bernoulli distribution, over 0 and 1, for each element of a tensor.
+
+    Args:
+        logits: The log-odds of a 1, `[*batch, *spec.shape]`.
+        spec: The shape and dtype of one sample.
+    """
 
     def __init__(self, logits: Tensor, spec: TensorSpec) -> None:
         self.logits, self.spec = logits, spec

@@ -14,12 +14,16 @@ from alfcore.nest.structure import join_path
 
 
 def sample_action_distribution(distributions: Nest) -> Nest:
-    """One draw, without gradient."""
+    """Draw one sample from each distribution of a nest, without gradients."""
     return nest.map_structure(lambda distribution: distribution.sample(), distributions)
 
 
 def rsample_action_distribution(distributions: Nest) -> Nest:
-    """One draw through which gradients reach the parameters."""
+    """Draw a reparameterised sample, which carries gradients, from each distribution of a nest.
+
+    Raises:
+        TypeError: If a distribution has no `rsample`, as discrete ones do not.
+    """
 
     def rsample(path: str, distribution: td.Distribution) -> Tensor:
         if not distribution.has_rsample:
@@ -33,21 +37,39 @@ def rsample_action_distribution(distributions: Nest) -> Nest:
 
 
 def get_mode(distributions: Nest) -> Nest:
-    """The likeliest value of each leaf."""
+    """Return the most likely value of each distribution of a nest."""
     return nest.map_structure(_mode, distributions)
 
 
 def epsilon_greedy_sample(distributions: Nest, eps: float | Tensor) -> Nest:
-    """For each row, a draw with probability `eps` and else the mode; one coin for all leaves."""
+    """Return a sample from the distributions with probability `eps`, and otherwise their mode.
+
+    The exploring action is drawn from the distributions themselves, not uniformly. So this is not
+    the epsilon-greedy exploration of Q-learning: for uniform actions, use `RandomActions`.
+
+    Args:
+        distributions: A nest of distributions with one batch shape.
+        eps: The probability of sampling. Each row of the batch decides once, for all leaves.
+    """
     mode, batch_shape = get_mode(distributions), _batch_shape(distributions)
     explore = torch.rand(batch_shape, device=nest.flatten(mode)[0].device) < eps
     return nest.where(explore, sample_action_distribution(distributions), mode)
 
 
 def compute_log_probability(distributions: Nest, actions: Nest) -> Tensor:
-    """The log-probability of a nest of actions, with the batch shape.
+    """Return the joint log-probability of a nest of actions, summed over the leaves.
 
-    Actions may have more dimensions in front, for several draws. Nothing else broadcasts.
+    Args:
+        distributions: A nest of distributions with one batch shape, `[*batch]`.
+        actions: A matching nest of `[*batch, *event]`, which gives a result of `[*batch]`. Further
+            dimensions in front hold several samples, and are kept. Nothing else broadcasts.
+
+    Example:
+        >>> import torch
+        >>> from alfcore.distributions import Categorical, compute_log_probability
+        >>> policy = {"a": Categorical(torch.zeros(1, 2)), "b": Categorical(torch.zeros(1, 4))}
+        >>> compute_log_probability(policy, {"a": torch.tensor([0]), "b": torch.tensor([3])}).exp()
+        tensor([0.1250])
     """
     nest.assert_same_structure(distributions, actions)
     draws = None
@@ -65,7 +87,10 @@ def compute_log_probability(distributions: Nest, actions: Nest) -> Tensor:
 
 
 def compute_entropy(distributions: Nest) -> Tensor:
-    """The entropy, with the batch shape. Without a closed form it is estimated from one draw."""
+    """Return the entropy of a nest of distributions, `[*batch]`, summed over the leaves.
+
+    A leaf whose entropy has no closed form contributes an unbiased estimate from one sample.
+    """
 
     def entropy(p: td.Distribution) -> Tensor:
         try:
@@ -77,7 +102,10 @@ def compute_entropy(distributions: Nest) -> Tensor:
 
 
 def compute_kl(first: Nest, second: Nest) -> Tensor:
-    """KL(first || second), with the batch shape. Without a closed form it is estimated."""
+    """Return KL(first || second) of two nests of distributions, `[*batch]`, summed over leaves.
+
+    A leaf whose divergence has no closed form contributes an unbiased estimate from one sample.
+    """
 
     def kl(p: td.Distribution, q: td.Distribution) -> Tensor:
         if (p.batch_shape, p.event_shape) != (q.batch_shape, q.event_shape):

@@ -1,4 +1,4 @@
-"""Actions drawn with no policy at all."""
+"""Uniformly random actions."""
 
 import torch
 
@@ -9,15 +9,17 @@ from alfcore.specs import ActionMasks, BoundedTensorSpec, TensorSpec
 
 
 class RandomActions:
-    """Draws actions uniformly from those that an observation's masks allow.
+    """Draws actions of `action_spec` uniformly, among those that the `action_mask` allows.
 
-    A float without finite bounds is drawn as its spec's `sample` does.
+    The mask is found through `observation_spec`. A float that lacks a bound is exponential from its
+    one bound, or standard normal if it has none.
     """
 
     def __init__(self, observation_spec: Nest, action_spec: Nest) -> None:
         self._spec, self._masks = action_spec, ActionMasks(observation_spec, action_spec)
 
     def __call__(self, observation: Nest, batch_size: int) -> Nest:
+        """Return random legal actions, `[batch_size, ...]`, for a batch of observations."""
         device = nest.flatten(observation)[0].device
 
         def draw(spec: TensorSpec, mask: torch.Tensor | None) -> torch.Tensor:

@@ -1,16 +1,17 @@
 """Batched environments that speak tensors, and the adapters that make Gymnasium's into them."""
 
 from alfcore.environments.base import AlfEnvironment
-from alfcore.environments.boards import ConnectFour, TicTacToe
-from alfcore.environments.classic import CartPole, Pendulum
-from alfcore.environments.exchange import GymOptions
+from alfcore.environments.builtin.boards import ConnectFour, TicTacToe
+from alfcore.environments.builtin.classic import CartPole, Pendulum
+from alfcore.environments.builtin.games import Game, GameEnvironment, OpenSpiel
+from alfcore.environments.builtin.random import RandomAlfEnvironment
 from alfcore.environments.factory import make_env
 from alfcore.environments.functional import FunctionalEnvironment, Transition
-from alfcore.environments.games import Game, GameEnvironment, OpenSpiel
-from alfcore.environments.gym_wrapper import AlfGymWrapper
-from alfcore.environments.parallel import ParallelAlfEnvironment, WorkerError
-from alfcore.environments.random import RandomAlfEnvironment
-from alfcore.environments.to_gym import to_gymnasium
+from alfcore.environments.gym.exchange import GymOptions
+from alfcore.environments.gym.gym_wrapper import AlfGymWrapper
+from alfcore.environments.gym.parallel import ParallelAlfEnvironment, WorkerError
+from alfcore.environments.gym.to_gym import to_gymnasium
+from alfcore.environments.tensor.simulator import TensorSimulator
 from alfcore.specs.spaces import gym_space_from_tensor_spec, tensor_spec_from_gym_space
 
 __all__ = [
@@ -26,6 +27,7 @@ __all__ = [
     "ParallelAlfEnvironment",
     "Pendulum",
     "RandomAlfEnvironment",
+    "TensorSimulator",
     "TicTacToe",
     "Transition",
     "WorkerError",

@@ -1,8 +1,6 @@
 """`make_env`, which picks the right adapter for whatever it is given."""
 
 import functools
-import importlib
-import re
 from collections.abc import Callable, Mapping, Sequence
 from typing import Annotated, Any, Literal
 
@@ -10,19 +8,22 @@ import gymnasium
 from gymnasium.vector import VectorEnv
 
 from alfcore.environments.base import AlfEnvironment
-from alfcore.environments.boards import ConnectFour, TicTacToe
-from alfcore.environments.classic import CartPole, Pendulum
-from alfcore.environments.exchange import GymOptions
+from alfcore.environments.blueprint import Blueprint, EnvKwargs, copies_of, exists_already
 from alfcore.environments.functional import FunctionalBatch, FunctionalEnvironment
-from alfcore.environments.games import OpenSpiel, build_any
-from alfcore.environments.gym_wrapper import AlfGymWrapper
-from alfcore.environments.parallel import ParallelAlfEnvironment
-from alfcore.options import Count, Positive, Whole, checked, suggest
+from alfcore.environments.gym.exchange import GymOptions
+from alfcore.environments.gym.gym_wrapper import AlfGymWrapper
+from alfcore.environments.gym.parallel import ParallelAlfEnvironment
+from alfcore.environments.gym.wrappers import outer_wrappers
+from alfcore.environments.suites import atari, envpool
+from alfcore.environments.tensor import contract
+from alfcore.environments.tensor.simulator import TensorSimulator
+from alfcore.options import Count, Positive, Whole, checked
+from alfcore.specs import ActionMasks
 
-BUILT_IN: dict[str, type[FunctionalEnvironment]] = {
-    f"alfcore/{kind.__name__}": kind
-    for kind in (CartPole, Pendulum, TicTacToe, ConnectFour, OpenSpiel)
-}
+_SAVED_ONLY_IF_USED = {"action_repeat": 1} | dict.fromkeys(
+    ["reset_options", "preset", "pad_to", "points_to"]
+)
+"""Runs of format 1 do not list these options, and must still compare equal when they resume."""
 
 
 @checked
@@ -32,109 +33,114 @@ def make_env(
     seed: Whole | None = None,
     *,
     workers: Whole = 0,
-    env_kwargs: Mapping[str, Any] | None = None,
+    env_kwargs: EnvKwargs = None,
     wrappers: Sequence[str | Callable[..., Any]] = (),
     max_episode_steps: Count | None = None,
+    action_repeat: Count = 1,
+    reset_options: Mapping[str, Any] | None = None,
+    preset: Literal["atari"] | None = None,
     worker_timeout: Positive = 120.0,
     start_method: Literal["fork", "forkserver", "spawn"] | None = None,
     **options: Annotated[Any, GymOptions],
 ) -> AlfEnvironment:
-    """Build a batch of environments.
+    """Build a batch of environments that takes and returns tensors.
 
     Args:
-        env: An id (Gymnasium's, or ours such as "alfcore/CartPole"), "module:factory", a factory
-            such as a class (that of a Game too), or an environment that exists already:
-            Gymnasium's, a VectorEnv, a FunctionalEnvironment or an AlfEnvironment.
-        num_envs: How many copies are stepped together.
-        seed: Copy i is seeded with seed + i.
+        env: An id (Gymnasium's, or one such as "alfcore/CartPole" or "envpool/Pong-v5"),
+            "module:factory", a factory such as the class of an environment or a Game, or an
+            existing gymnasium.Env, VectorEnv, FunctionalEnvironment, AlfEnvironment or tensor
+            simulator. Or a list of Gymnasium ids or factories, which the copies take in turn.
+        num_envs: How many copies are stepped together. With a list, 1 means one for each item.
+        seed: Seeds the environments. Gymnasium copy i gets seed + i.
         workers: Processes to spread the copies over. With 0 they run in this process.
-        env_kwargs: Arguments for the environment's constructor.
+        env_kwargs: Arguments for the environment's constructor. From Python or a config file, also
+            a list of them, which the copies take in turn.
         wrappers: Gymnasium wrappers for each copy, innermost first: callables or "module:Wrapper".
         max_episode_steps: Truncate episodes after this many steps, in place of an id's own limit.
+        action_repeat: Hold each action for this many steps of the wrapped environment, and add up
+            their rewards. A run then counts decisions.
+        reset_options: The `options` of every reset. `set_attr("reset_options", ...)` changes them.
+        preset: "atari" is the usual protocol for a game of ALE or EnvPool: frame skip 4, a stack of
+            four grey 84 x 84 frames, clipped rewards, and the game's own score reported.
         worker_timeout: Seconds that a worker may take over a step.
         start_method: How worker processes are started; by default as the platform does.
-        options: See `GymOptions`.
+        options: For Gymnasium environments, the fields of `GymOptions`, such as `info_keys`.
+
+    Example:
+        >>> import alfcore, torch
+        >>> env = alfcore.make_env("CartPole-v1", num_envs=2, seed=0)
+        >>> env.reset().observation.shape
+        torch.Size([2, 4])
+        >>> env.step(torch.tensor([0, 1])).reward
+        tensor([1., 1.])
     """
-    recipe = {name: value for name, value in locals().items() if name != "options"} | options
-    is_built = isinstance(env, gymnasium.Env | VectorEnv | AlfEnvironment)
-    is_single = num_envs > 1 and isinstance(env, gymnasium.Env)
+    # A run saves these arguments, and builds its environment from them again.
+    recipe = {"env": env, "num_envs": num_envs, "seed": seed, "workers": workers}
+    recipe |= {"env_kwargs": env_kwargs, "wrappers": wrappers}
+    recipe |= {"max_episode_steps": max_episode_steps, "worker_timeout": worker_timeout}
+    recipe |= {"start_method": start_method, **options}
+    recipe |= {"action_repeat": action_repeat, "reset_options": reset_options, "preset": preset}
+    for name, unused in _SAVED_ONLY_IF_USED.items():
+        if recipe[name] == unused:
+            del recipe[name]
+
+    copies = copies_of(env, env_kwargs, num_envs)
+    num_envs = len(copies) if num_envs == 1 else num_envs
+    is_built = any(exists_already(source) for source, _ in copies)
+    is_single = num_envs > 1 and isinstance(env, gymnasium.Env) and not contract.is_batch(env)
     if (is_built or isinstance(env, FunctionalEnvironment)) and (
         workers or env_kwargs or is_single
     ):
         raise ValueError(
             f"num_envs, workers and env_kwargs need an id or a factory, but {env} exists already."
         )
-    build = functools.partial(_build, env, env_kwargs or {}, wrappers, max_episode_steps)
+    if preset and action_repeat > 1:
+        raise ValueError("The atari preset holds each action for 4 frames. Drop action_repeat.")
+    if preset and not envpool.names_task(env):
+        options["replay_on_resume"] = True
+    wrappers = [*wrappers, *outer_wrappers(action_repeat, reset_options)]
+    blueprint = Blueprint(copies, wrappers, max_episode_steps, seed)
+    blueprint = blueprint.specialized(num_envs, workers, is_atari=bool(preset))
+
     made: AlfEnvironment
     if workers:
+        factories = [functools.partial(blueprint.build, row) for row in range(num_envs)]
         made = ParallelAlfEnvironment(
-            [build] * num_envs,
+            factories,
             workers,
             seed,
             worker_timeout=worker_timeout,
             start_method=start_method,
             **options,
         )
-    elif isinstance(first := build(), FunctionalEnvironment):
-        _refuse_gym_options(first, options)
-        made = FunctionalBatch(first, num_envs, seed, max_episode_steps)
-    elif isinstance(first, VectorEnv | AlfEnvironment):
-        made = _adopt_batch(first, num_envs, seed, options)
     else:
-        made = AlfGymWrapper([first, *(build() for _ in range(num_envs - 1))], seed, **options)
+        made = _in_this_process(blueprint, num_envs, options)
+    if action_repeat > 1:
+        _note_repeat(made, action_repeat)
+    if preset:
+        made.frame_stacks = atari.frame_stacks(made.observation_spec())
     if not is_built:
         made.remake = functools.partial(make_env, **recipe)
     return made
 
 
-def built_in(name: str) -> type[FunctionalEnvironment]:
-    """The class behind one of our ids."""
-    if name not in BUILT_IN:
-        raise ValueError(f"There is no environment {name!r}. {suggest(name, BUILT_IN)}")
-    return BUILT_IN[name]
-
-
-def _build(
-    source: Any,
-    kwargs: Mapping[str, Any],
-    wrappers: Sequence[str | Callable[..., Any]],
-    max_episode_steps: int | None,
-) -> Any:
-    if isinstance(source, str) and source.startswith("alfcore/"):
-        source = built_in(source)
-    if isinstance(source, str) and not _names_factory(source):
-        # The adapter checks every step, so Gymnasium's checker would only cost time.
-        defaults: dict[str, Any] = {
-            "max_episode_steps": max_episode_steps,
-            "disable_env_checker": True,
-        }
-        env = _construct(functools.partial(gymnasium.make, source, **defaults), kwargs)
-    else:
-        source = import_object(source) if isinstance(source, str) else source
-        is_factory = callable(source) and not isinstance(source, FunctionalEnvironment)
-        env = _construct(source, kwargs) if is_factory else source
-        if isinstance(env, FunctionalEnvironment) and not wrappers:
-            return env
-        if not isinstance(env, gymnasium.Env) and (wrappers or max_episode_steps):
-            raise ValueError(f"wrappers and max_episode_steps need a gymnasium.Env, not {env!r}.")
-        if max_episode_steps:
-            env = gymnasium.wrappers.TimeLimit(env, max_episode_steps)
-    for wrapper in wrappers:
-        env = (import_object(wrapper) if isinstance(wrapper, str) else wrapper)(env)
-    return env
-
-
-def _construct(factory: Callable[..., Any], kwargs: Mapping[str, Any]) -> Any:
-    try:
-        return build_any(functools.partial(factory, **kwargs))
-    except (gymnasium.error.NameNotFound, gymnasium.error.NamespaceNotFound) as error:
-        error.add_note('Write "package:id" if a package registers it, or "module:Class".')
-        raise
-    except TypeError as error:
-        for name in kwargs:
-            if f"unexpected keyword argument {name!r}" in str(error):
-                raise TypeError(f"The environment takes no argument {name!r}.") from error
-        raise
+def _in_this_process(
+    blueprint: Blueprint, num_envs: int, options: dict[str, Any]
+) -> AlfEnvironment:
+    """The first copy shows which adapter is needed."""
+    first, seed = blueprint.build(0), blueprint.seed
+    if isinstance(first, FunctionalEnvironment):
+        _refuse_gym_options(first, options)
+        return FunctionalBatch(first, num_envs, seed, blueprint.max_episode_steps)
+    if contract.is_simulator(first):
+        if blueprint.max_episode_steps:
+            raise ValueError(
+                "A simulator ends its own episodes, so max_episode_steps cannot apply."
+            )
+        first = TensorSimulator(first, drop=options.pop("drop", ()))
+    if isinstance(first, VectorEnv | AlfEnvironment):
+        return _adopt_batch(first, num_envs, seed, options)
+    return AlfGymWrapper([first, *map(blueprint.build, range(1, num_envs))], seed, **options)
 
 
 def _adopt_batch(
@@ -149,45 +155,23 @@ def _adopt_batch(
         _refuse_gym_options(env, options)
     if num_envs not in (1, env.batch_size):
         raise ValueError(
-            f"num_envs is {num_envs}, but the environment is a batch of {env.batch_size}."
+            f"num_envs is {num_envs}, but the environment is a batch of {env.batch_size}. "
+            "Give that number, or 1."
         )
     if seed is not None:
         env.seed(seed)
     return env
 
 
+def _note_repeat(env: Any, action_repeat: int) -> None:
+    if isinstance(env, TensorSimulator):
+        raise ValueError("A simulator's rows end one by one, so action_repeat cannot apply.")
+    if ActionMasks(env.observation_spec(), env.action_spec()):
+        env.close()
+        raise ValueError("action_repeat could repeat an action that the action mask has barred.")
+    env._action_repeat = action_repeat
+
+
 def _refuse_gym_options(env: Any, options: dict[str, Any]) -> None:
     if changed := [name for name, value in options.items() if value != getattr(GymOptions, name)]:
         raise ValueError(f"{changed[0]} is for Gymnasium environments, but got {env!r}.")
-
-
-def _names_factory(text: str) -> bool:
-    """Tell "module:factory" from an id, which Gymnasium also lets start with "module:"."""
-    if not re.fullmatch(r"[\w.]+:[\w.]+", text):
-        return False
-    module, _, name = text.partition(":")
-    is_attribute = hasattr(_import_module(module), name.partition(".")[0])
-    return is_attribute or all(spec.name != name for spec in gymnasium.registry.values())
-
-
-def _import_module(name: str) -> Any:
-    try:
-        return importlib.import_module(name)
-    except ModuleNotFoundError as error:
-        if name.endswith(".py"):
-            error.add_note("Name the module as an import would, without .py.")
-        raise
-
-
-def import_object(text: str) -> Any:
-    """The object that "module:name" refers to."""
-    module, _, path = text.partition(":")
-    if not module or not path:
-        raise ValueError(f'Expected "module:name", but got {text!r}.')
-    found: Any = _import_module(module)
-    for name in path.split("."):
-        if not hasattr(found, name):
-            public = (known for known in dir(found) if not known.startswith("_"))
-            raise ValueError(f"Cannot find {text!r}. {suggest(name, public)}")
-        found = getattr(found, name)
-    return found

@@ -22,7 +22,7 @@ _PLAYER_SPEC = BoundedTensorSpec((), torch.int64, 0, 1)
 
 
 class Transition(NamedTuple):
-    """What a functional environment's step leads to. Every tensor is `[B, ...]`."""
+    """The result of a functional step: the next `state`, `reward` and `terminated`, `[B, ...]`."""
 
     state: Nest
     reward: Tensor
@@ -30,10 +30,28 @@ class Transition(NamedTuple):
 
 
 class FunctionalEnvironment(nn.Module, abc.ABC):
-    """A batch of worlds as pure functions in torch, under the rules of an algorithm's steps.
+    """The base of batched environments that are pure torch functions of a state.
 
-    A subclass sets the specs and defines `reset` and `step`. `make_env` adds the time limit and
-    the restarts, and training compiles it together with the policy.
+    A subclass sets `observation_spec` and `action_spec`, and defines `reset` and `step`. It may set
+    `reward_spec`, `env_info_spec`, `max_episode_steps` and `players`. Its methods must not write to
+    `self` or their arguments, branch on a tensor's value, or draw random numbers outside torch.
+    `make_env` adds the time limit and the restarts, training can compile the environment together
+    with the policy, and planners can use it as their model.
+
+    Example:
+        >>> import alfcore, torch
+        >>> from alfcore.environments import FunctionalEnvironment, Transition
+        >>> from alfcore.specs import BoundedTensorSpec, TensorSpec
+        >>> class Walk(FunctionalEnvironment):
+        ...     observation_spec, action_spec = TensorSpec(()), BoundedTensorSpec(())
+        ...     def reset(self, batch_size):
+        ...         return torch.zeros(batch_size, device=self.device)
+        ...     def step(self, state, action):
+        ...         return Transition(state + action, -action, state + action >= 1)
+        >>> env = alfcore.make_env(Walk, num_envs=2)
+        >>> _ = env.reset()
+        >>> env.step(torch.tensor([0.5, 1.0])).is_last()
+        tensor([False,  True])
     """
 
     observation_spec: Nest
@@ -51,23 +69,26 @@ class FunctionalEnvironment(nn.Module, abc.ABC):
 
     @property
     def device(self) -> torch.device:
-        """Where `reset` creates its tensors."""
+        """The device on which `reset` must create its tensors."""
         return self._anchor.device
 
     @abc.abstractmethod
     def reset(self, batch_size: int) -> Nest:
-        """The states that episodes start in, `[B, ...]`."""
+        """Return `batch_size` initial states, as a nest of `[B, ...]`."""
 
     @abc.abstractmethod
     def step(self, state: Nest, action: Nest) -> Transition:
-        """Apply actions that are inside their bounds. The result for an ended state is ignored."""
+        """Return the `Transition` that follows states and actions, both `[B, ...]`.
+
+        Actions are inside their bounds. The result for a state whose episode has ended is ignored.
+        """
 
     def observe(self, state: Nest) -> Nest:
-        """What an agent sees. By default, the state."""
+        """Return the observations of a batch of states, which by default are the states."""
         return state
 
     def player(self, state: Nest) -> Tensor:
-        """Who is to move, 0 or 1, as int64."""
+        """Return who is to move, 0 or 1, as int64 `[B]`; a two-player game must define this."""
         if self.players == 2:
             raise NotImplementedError(
                 f"{type(self).__name__} is for two, so it must define player."
@@ -76,17 +97,17 @@ class FunctionalEnvironment(nn.Module, abc.ABC):
         return torch.zeros(len(leaf), dtype=torch.int64, device=leaf.device)
 
     def env_info(self, state: Nest) -> Nest:
-        """The `env_info` of a step, which fits `env_info_spec`."""
+        """Return the `env_info` of a batch of states, which must fit `env_info_spec`."""
         return ()
 
     def state_from(self, observation: Nest) -> Nest:
-        """The state behind an observation, which a planner starts from."""
+        """Invert `observe`, so that a planner can start from a batch of observations."""
         if type(self).observe is not FunctionalEnvironment.observe:
             raise NotImplementedError(f"Planning over {type(self).__name__} needs its state_from.")
         return observation
 
     def render(self, state: Nest) -> Any:
-        """A picture of one state, without a batch dimension, if the environment can draw it."""
+        """Return an image of one unbatched state, or `None` if the environment cannot draw it."""
         return None
 
 
@@ -100,6 +121,7 @@ class FunctionalBatch(AlfEnvironment):
     """A `FunctionalEnvironment` with its current state, a time limit and restarts."""
 
     world: World
+    _needs_copies = False
 
     def __init__(
         self,
@@ -113,6 +135,8 @@ class FunctionalBatch(AlfEnvironment):
         env_info_spec = self._with_player(rules.env_info_spec, lambda: _PLAYER_SPEC)
         super().__init__(*specs, env_info_spec, batch_size=batch_size, seed=seed)
         self.rules, self._limit = rules, max_episode_steps or rules.max_episode_steps
+        if type(rules).render is not FunctionalEnvironment.render:
+            self.render_mode = getattr(rules, "render_mode", "rgb_array")
         self._reader = ObservationReader(rules.observation_spec, rules.action_spec)
         self._noise = RandomState(rules.device, torch.Generator().seed())
 
@@ -155,6 +179,9 @@ class FunctionalBatch(AlfEnvironment):
 
     def render(self) -> Any:
         return self.rules.render(nest.index(self.world.state, 0))
+
+    def _render_rows(self) -> list[Any]:
+        return [self.rules.render(state) for state in nest.unstack(self.world.state)]
 
     def _reset(self, seed: int | None) -> TimeStep:
         if seed is not None or self._noise.device != self.rules.device:

@@ -1,6 +1,8 @@
 """Reading the values that Gymnasium environments and users hand over, leaf by leaf."""
 
+import contextlib
 import math
+import warnings
 from collections.abc import Mapping, Sequence
 from itertools import compress
 from typing import Any, NamedTuple
@@ -13,8 +15,9 @@ from alfcore import nest
 from alfcore.nest import Nest
 from alfcore.nest.fields import is_under, keys_along
 from alfcore.nest.structure import children, is_namedtuple, join_path
-from alfcore.specs import ActionMasks, BoundedTensorSpec, TensorSpec
-from alfcore.specs.masks import ACTION_MASK, choices_per_element
+from alfcore.specs import ActionMasks, BoundedTensorSpec, PointerSpec, TensorSpec, pad_to_spec
+from alfcore.specs.masks import ACTION_MASK, choices_per_element, has_action_mask
+from alfcore.specs.padded import padded_parts
 from alfcore.specs.tensor_spec import numpy_dtype
 from alfcore.specs.text import TEXT_SPEC, encode_text
 from alfcore.steps import StepType
@@ -24,7 +27,7 @@ _FEW = 64
 
 
 class Leaf(NamedTuple):
-    """One leaf of a nest of specs, and the way to it."""
+    """One leaf of a nest of specs, with the keys that lead to it."""
 
     name: str
     keys: list[Any]
@@ -32,7 +35,7 @@ class Leaf(NamedTuple):
     shape: tuple[int, ...]
     is_float: bool
     bounds: tuple[Any, Any] | None
-    """Of an integer leaf whose dtype can hold other values."""
+    """The bounds of an integer leaf, if they are narrower than its dtype's."""
 
     def find(self, value: Nest) -> Any:
         """This leaf of `value`. Dicts pair by key, and other entries are ignored."""
@@ -45,21 +48,30 @@ class Leaf(NamedTuple):
         return value
 
     def write(self, array: NDArray[Any], row: int, value: Any) -> None:
-        """Copy and cast one environment's value into a batch. It never broadcasts."""
+        """Copy and cast one environment's value into a batch.
+
+        It adds and drops axes of length 1, but never broadcasts.
+        """
+        if type(value) is np.ndarray and value.dtype is array.dtype and value.shape == self.shape:
+            array[row] = value
+            return
         if isinstance(value, str) and self.spec == TEXT_SPEC:
             value = encode_text(value)
         try:
             given = np.asarray(value)
             if given.shape == self.shape:
+                is_safe = self.is_float or given.dtype == array.dtype or array.dtype == bool
+                if not is_safe and np.count_nonzero(given.astype(array.dtype) != given):
+                    raise ValueError  # the cast would round or wrap it
                 array[row] = given
-                if self.is_float or given.dtype == array.dtype or array.dtype == bool:
-                    return
-                if not np.count_nonzero(array[row] != given):
-                    return
-                raise ValueError  # the cast has rounded or wrapped it
+                return
         except (TypeError, ValueError, OverflowError):
-            raise ValueError(f"{self.name} is {value!r}, which is no {self.spec}.") from None
-        raise ValueError(f"{self.name} has shape {given.shape}, but its space has {self.shape}.")
+            raise ValueError(f"{self.name} is {value!r:.200}, which is no {self.spec}.") from None
+        if _long_axes(given.shape) != _long_axes(self.shape):
+            raise ValueError(
+                f"{self.name} has shape {given.shape}, but its space has {self.shape}."
+            )
+        self.write(array, row, given.reshape(self.shape))
 
     def faults(self, batch: NDArray[Any]) -> dict[int, str]:
         """What is wrong with which rows: floats are not finite, or integers out of range."""
@@ -88,6 +100,24 @@ class Leaf(NamedTuple):
             type(low) is not np.ndarray
             and low <= min(values, default=low) <= max(values, default=low) <= high
         )
+
+
+def _long_axes(shape: tuple[int, ...]) -> list[int]:
+    return [size for size in shape if size != 1]
+
+
+def read_flag(name: str, value: Any) -> bool:
+    """`terminated` or `truncated`. Python would take any text, a NaN or a full dict for true."""
+    if value is None:
+        return False
+    with contextlib.suppress(TypeError, ValueError):
+        given = np.asarray(value)
+        if given.size == 1 and given.dtype.kind in "biuf" and np.isfinite(given).all():
+            return bool(given.item())
+    hint = " step returns (observation, reward, terminated, truncated, info)."
+    raise ValueError(
+        f"{name} is {value!r:.60}, but must be True or False.{hint * isinstance(value, Mapping)}"
+    )
 
 
 def leaves_of(spec: Nest, name: str) -> list[Leaf]:
@@ -153,9 +183,20 @@ class ObservationReader:
         self.leaves = leaves_of(observation_spec, "observation")
         paths = [path for path, _ in nest.flatten_with_path(observation_spec)]
         self._wanted = [not any(is_under(path, prefix) for prefix in skip) for path in paths]
+        self._padded: list[tuple[Leaf, list[int]]] = []
+        """Each set or graph as a whole, with the positions of its leaves."""
+        for root, spec in padded_parts(observation_spec).items():
+            positions = [i for i, path in enumerate(paths) if is_under(path, root)]
+            if any(self._wanted[i] for i in positions):
+                name, keys = join_path("observation", root), keys_along(observation_spec, root)
+                self._padded.append((Leaf(name, keys, spec, (), False, None), positions))
+            for position in positions:
+                self._wanted[position] = False
         self._spec, self._actions = observation_spec, leaves_of(action_spec, "action")
         self._masks = ActionMasks(observation_spec, action_spec)
-        self.has_mask, self._is_bare = bool(self._masks), not nest.is_nested(observation_spec)
+        self.has_mask, self._is_masked = has_action_mask(observation_spec), bool(self._masks)
+        self._is_bare = not nest.is_nested(observation_spec)
+        self._clipped: set[str] = set()
 
     def write(
         self,
@@ -172,6 +213,10 @@ class ObservationReader:
             observation = _with_mask(observation, self._mask_from(info, ended))
         for leaf, array in compress(zip(self.leaves, arrays, strict=True), self._wanted):
             leaf.write(array, row, leaf.find(observation))
+        for whole, positions in self._padded:
+            padded = pad_to_spec(whole.find(observation), whole.spec, name=whole.name)
+            for position, value in zip(positions, nest.flatten(padded), strict=True):
+                self.leaves[position].write(arrays[position], row, value)
         return None
 
     def faults(
@@ -181,15 +226,27 @@ class ObservationReader:
         faults: dict[int, str] = {}
         for leaf, array in zip(self.leaves, arrays, strict=True):
             faults |= leaf.faults(array)
-        if self.has_mask:
+        if self._is_masked:
             for action, mask in zip(self._actions, self.legal(observation), strict=True):
                 if mask is not None and not (has_choice := mask.any(-1)).all():
                     stuck = ~has_choice.reshape(len(mask), -1).all(-1) & (
                         step_type != StepType.LAST
                     )
-                    message = f"observation.action_mask allows no value of {action.name}."
-                    faults |= dict.fromkeys(np.flatnonzero(stuck).tolist(), message)
+                    faults |= dict.fromkeys(np.flatnonzero(stuck).tolist(), _no_choice(action))
         return faults
+
+    def clip(self, arrays: list[NDArray[Any]], is_quantity: Sequence[bool]) -> None:
+        """Bring integers that count something, and so name no category, inside their bounds.
+
+        Networks have no code for a value outside them.
+        """
+        for leaf, array in compress(zip(self.leaves, arrays, strict=True), is_quantity):
+            if leaf.bounds and (faults := leaf.faults(array)):
+                np.clip(array, *leaf.bounds, out=array)
+                if leaf.name not in self._clipped:
+                    self._clipped.add(leaf.name)
+                    remedy = "Such values are clipped. To tell them apart, widen the Box."
+                    warnings.warn(f"{faults[min(faults)]} {remedy}", stacklevel=1)
 
     def legal(self, observation: Nest) -> list[NDArray[np.bool_] | None]:
         """For each action leaf, its mask `[B, *shape, num_choices]` or `None`."""
@@ -202,6 +259,12 @@ class ObservationReader:
                 return nest.map_structure(lambda leaf: leaf.numpy_zeros(), spec)
             raise ValueError("action_mask is in neither the observation nor the info.")
         return _fit_mask(spec, info[ACTION_MASK])
+
+
+def _no_choice(action: Leaf) -> str:
+    if isinstance(action.spec, PointerSpec):
+        return f"{action.name} points to {action.spec.target!r}, which has no item that is allowed."
+    return f"observation.action_mask allows no value of {action.name}."
 
 
 def _fit_mask(spec: Nest, mask: Nest) -> Nest:

@@ -2,6 +2,7 @@
 
 from alfcore.models.entropy_search import solve_by_qreps, solve_by_reps
 from alfcore.models.gaussian_process import GaussianProcess
+from alfcore.models.imagination import imagine, model_state, predicts_scalar_reward
 from alfcore.models.networks import NetworkPredictor
 from alfcore.models.predictor import Predictor
 from alfcore.models.scores import Scores
@@ -24,6 +25,9 @@ __all__ = [
     "Transform",
     "Variables",
     "WorldModel",
+    "imagine",
+    "model_state",
+    "predicts_scalar_reward",
     "solve_by_qreps",
     "solve_by_reps",
 ]

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from alfcore import nest
 from alfcore.distributions import Categorical, DiagonalNormal
 from alfcore.nest import Nest
-from alfcore.networks.encoders import OneHot, flatten_leaf, is_bytes
+from alfcore.networks.inputs.encoders import OneHot, flatten_leaf, is_bytes
 from alfcore.networks.network import batch_dims
 from alfcore.specs import BoundedTensorSpec, TensorSpec
 
@@ -69,7 +69,7 @@ class Codec(nn.Module):
 
 
 def distribution_of(spec: TensorSpec, mean: Tensor, scale: Tensor) -> Categorical | DiagonalNormal:
-    """That of a leaf, from what `unpack` gives for it."""
+    """The distribution of one leaf, from the mean and scale that `Codec.unpack` gives for it."""
     if category := _as_category(spec):
         return Categorical(mean.clamp_min(1e-12).log(), category)
     return DiagonalNormal(_clipped(spec, mean), scale, spec.ndim)

@@ -1,7 +1,7 @@
 """Relative entropy policy search on tables, with each dual minimised exactly.
 
-An iteration finds the measure over states and actions with the most reward, less its relative
-entropy to the one before over `eta`. A termination leads to one more state, which pays nothing.
+Each iteration finds the state-action distribution that maximises the expected reward minus 1 /
+`eta` times its KL divergence from the previous one. Termination leads to an extra absorbing state.
 """
 
 import math
@@ -17,7 +17,19 @@ from alfcore.options import Count, Positive, checked
 
 @checked
 def solve_by_reps(mdp: TabularMDP, eta: Positive = 200.0, iterations: Count = 25) -> Solution:
-    """Minimises (1 - g) <start, V> + log <prior, exp(eta d)> / eta (Peters et al. 2010)."""
+    """Return the `Solution` that relative entropy policy search finds (Peters et al. 2010).
+
+    Each iteration minimises the dual (1 - gamma) <start, V> + log <prior, exp(eta d)> / eta over V,
+    where d is the TD error and the prior is the previous state-action distribution.
+
+    Args:
+        mdp: The decision process to solve.
+        eta: The step size, which is the inverse weight of the KL divergence from the prior.
+        iterations: The number of policy updates.
+
+    Raises:
+        ValueError: If `eta` is too large for the dual to be minimised at these rewards.
+    """
     whole = _absorbing(mdp)
     log_prior, values = _uniform(whole), torch.zeros_like(whole.start)
 
@@ -32,7 +44,11 @@ def solve_by_reps(mdp: TabularMDP, eta: Positive = 200.0, iterations: Count = 25
 
 @checked
 def solve_by_qreps(mdp: TabularMDP, eta: Positive = 200.0, iterations: Count = 25) -> Solution:
-    """The same with R + g P V - Q for d, and V the soft maximum of Q (Bas-Serrano et al. 2021)."""
+    """Return the `Solution` that Q-REPS, logistic Q-learning, finds (Bas-Serrano et al. 2021).
+
+    The arguments and the dual are those of `solve_by_reps`, but the dual is minimised over Q, with
+    V the soft maximum of Q and R + gamma P V - Q as the error.
+    """
     whole = _absorbing(mdp)
     log_prior, q = _uniform(whole), torch.zeros_like(whole.rewards)
 
@@ -57,7 +73,7 @@ def primal(log_prior: Tensor, exponent: Tensor) -> Tensor:
 
 
 def _solution(mdp: TabularMDP, log_measure: Tensor, reach: float) -> Solution:
-    """Exact steps end within relative entropy / `reach` of the best. L-BFGS may fail at them."""
+    """Evaluate the policy, and raise if it misses the bound that exact minimisation ensures."""
     found, best = mdp.evaluate(log_measure[:-1].softmax(1)), mdp.value_iteration().value
     bound = 2 * math.log(log_measure.numel()) / reach / (1 - mdp.gamma)
     if not best - found.value <= bound + 1e-3 * abs(best):

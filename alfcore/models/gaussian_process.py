@@ -15,14 +15,16 @@ _LEAST_NOISE = 1e-4
 
 
 class GaussianProcess(Predictor):
-    """One for each output, with a squared-exponential kernel whose lengths they share.
+    """A `Predictor` with one exact Gaussian process for each output, fitted by GPyTorch.
+
+    The outputs share the length scales of a squared-exponential kernel.
 
     Args:
         inputs: The size of the input.
-        reals: The outputs that are normal.
-        bits: The outputs that are 0 or 1. Their chance is regressed as a number.
-        points: The most transitions that it conditions on. Of more, it picks those far apart.
-        max_updates: Steps up the marginal likelihood in each fit.
+        reals: The number of real-valued outputs.
+        bits: The number of binary outputs, whose probabilities are regressed as numbers.
+        points: The most transitions to condition on. If there are more, those far apart are kept.
+        max_updates: The number of gradient steps on the marginal likelihood in each fit.
     """
 
     points: Tensor
@@ -77,11 +79,11 @@ class GaussianProcess(Predictor):
         shared = gpytorch.kernels.RBFKernel(ard_num_dims=points.shape[1])
         kernel = gpytorch.kernels.ScaleKernel(shared, batch_shape=outputs)
         parts: Any = torch.nn.ModuleList([noise, kernel]).to(points)
-        # What was constant or idle so far has drifted to where no slope would bring it back.
+        # Hyperparameters of constant or unused variables drift to where their gradient vanishes.
         shared.lengthscale = self.lengths.clamp_max(20)
         kernel.outputscale = self.variances.clamp_min(1e-2)
         noise.noise = self.noises[:, None].clamp_min(1.01 * _LEAST_NOISE)
-        # The slopes shrink by orders of magnitude on the way, so only their signs are followed.
+        # The gradients shrink by orders of magnitude, so only their signs are followed.
         optimizer = torch.optim.Rprop(parts.parameters(), 0.3, step_sizes=(1e-3, 2.0))
         exact = gpytorch.settings.fast_computations(False, False, False)
         with torch.enable_grad(), exact, warnings.catch_warnings(action="ignore"):  # of jitter

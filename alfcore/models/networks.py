@@ -12,7 +12,7 @@ from torch.nn.functional import binary_cross_entropy_with_logits, normalize, sil
 from alfcore.models.predictor import Examples, Outputs, Predictor
 from alfcore.models.stopping import EarlyStopping
 from alfcore.nest import Nest
-from alfcore.networks.memories import Memory, make_core
+from alfcore.networks.memory.memories import Memory, make_core
 from alfcore.options import Count, Positive, checked
 from alfcore.specs import TensorSpec
 
@@ -35,21 +35,23 @@ class _Layer(nn.Module):
 
 
 class NetworkPredictor(Predictor):
-    """Members that each fit their own bootstrap of the data, and each stop early.
+    """A `Predictor` that is a probabilistic ensemble of networks (Chua et al. 2018).
+
+    Each member trains on its own bootstrap sample of the data, with early stopping.
 
     Args:
         inputs: The size of the input.
-        reals: The outputs that are normal.
-        bits: The outputs that are 0 or 1.
-        members: How many networks.
-        hidden_sizes: Their layers.
-        memory: A recurrent core, which the members share. They then also stop together.
-        memory_size: Its width.
-        loss: With "mse", the noise has one scale in all states.
+        reals: The number of real-valued outputs, each predicted as a normal distribution.
+        bits: The number of binary outputs.
+        members: The number of networks.
+        hidden_sizes: The widths of each network's hidden layers.
+        memory: A recurrent core, which the members share. They then stop training together.
+        memory_size: The width of that core.
+        loss: With "likelihood" the predicted noise depends on the input; with "mse" it is constant.
         weight_norm: Learn the length of each unit's weights apart from their direction.
-        learning_rate: Adam's.
-        batch_size: Transitions in a minibatch.
-        max_updates: The most in one fit.
+        learning_rate: Adam's initial learning rate, which decays linearly during each fit.
+        batch_size: The number of transitions in a minibatch.
+        max_updates: The most gradient steps in one fit.
     """
 
     noise: Tensor

@@ -20,7 +20,7 @@ class Outputs(NamedTuple):
     mean: Tensor
     """`[M, N, reals]`."""
     scale: Tensor
-    """The deviation of the noise around that."""
+    """`[M, N, reals]`, the standard deviation of the noise around the mean."""
     logits: Tensor
     """`[M, N, bits]`."""
 
@@ -36,13 +36,13 @@ class Examples(NamedTuple):
     bits: Tensor
     valid: Tensor
     ids: Tensor
-    """`[N]`. A window's number decides, for good, its side of the split and its weights."""
+    """`[N]`. A window's id fixes its side of the validation split, and its bootstrap weights."""
 
     def take(self, windows: Tensor) -> "Examples":
         return Examples._make([*(leaf[:, windows] for leaf in self[:-1]), self.ids[windows]])
 
     def split(self) -> tuple["Examples", "Examples"]:
-        """Those to train on, and those to validate on. With too few to part, both are all."""
+        """The training and the validation windows. With too few to split, both are all of them."""
         is_held = torch.from_numpy(_uniform(self.ids, 1)[0] < _HELD_OUT).to(self.ids.device)
         sides = [(self.valid.any(0) & side).nonzero()[:, 0] for side in (~is_held, is_held)]
         return (self.take(sides[0]), self.take(sides[1])) if all(map(len, sides)) else (self, self)
@@ -54,27 +54,34 @@ class Examples(NamedTuple):
 
 
 class Predictor(nn.Module, abc.ABC):
-    """Is built as `Kind(inputs, reals, bits)`, from the sizes of the vectors."""
+    """The base of the regression models inside a `WorldModel`, which work on flat vectors.
+
+    A subclass is built as `Kind(inputs, reals, bits)`, from the size of the input and the numbers
+    of real and binary outputs. It defines `forward` and `fit`. An ensemble also sets `members`, and
+    a recurrent model sets `state_spec` and defines `recall`.
+    """
 
     members: int = 1
     state_spec: Nest = ()
-    """That of its memory."""
 
     def recall(self, cues: Tensor, memory: Nest, first: Tensor | None) -> tuple[Tensor, Nest]:
-        """Features of the episode so far, which `forward` gets after its inputs, and the memory."""
+        """Return features of the episode so far, to append to the inputs, and the next memory.
+
+        `cues` are inputs that hold the previous action. `first` is true where an episode starts.
+        """
         return cues[..., :0], ()
 
     @abc.abstractmethod
     def forward(self, inputs: Tensor) -> Outputs:
-        """From each member's rows, `[M, N, size]`."""
+        """Return `(mean, scale, logits)`, each `[M, N, ...]`, for M members' `[M, N, size]`."""
 
     def epistemic_variance(self, inputs: Tensor) -> Tensor | float:
-        """For `[N, size]`, any variance of the outputs beyond that between the members."""
+        """Return any model variance beyond the members' disagreement, for inputs `[N, size]`."""
         return 0.0
 
     @abc.abstractmethod
     def fit(self, training: Examples, validation: Examples) -> Mapping[str, float]:
-        """Learn, going on from the present weights. Returns any metrics."""
+        """Train on windows of transitions from the current weights, and return any metrics."""
 
     def of_windows(self, examples: Examples) -> Tensor:
         """The inputs with their features, `[W * N, size]`. Each window starts from no memory."""

@@ -11,23 +11,26 @@ from alfcore.options import Fraction, check_option
 
 
 class Solution(NamedTuple):
-    """A policy for a `TabularMDP`, and what it is worth."""
+    """A policy for a `TabularMDP`, with its exact values.
+
+    Attributes:
+        policy: The probability of each action in each state, `[S, A]`.
+        values: The policy's value in each state, `[S]`.
+        value: The mean of `values` under the initial state distribution.
+    """
 
     policy: Tensor
-    """`[S, A]`, the chance of each action."""
     values: Tensor
-    """`[S]`, of that policy."""
     value: float
-    """Their mean over the start."""
 
 
 class TabularMDP:
-    """All tables are float64.
+    """A Markov decision process with S states and A actions, held as float64 tables.
 
     Args:
-        transitions: `[S, A, S]`. What a row lacks of 1 is the chance of termination.
-        rewards: `[S, A]`, their means.
-        start: `[S]`, the chance of each first state. By default all are as likely.
+        transitions: Probabilities, `[S, A, S]`. What a row lacks of 1 is that of termination.
+        rewards: The expected rewards, `[S, A]`.
+        start: The initial state distribution, `[S]`. By default it is uniform.
         gamma: The discount factor, below 1.
     """
 
@@ -51,7 +54,7 @@ class TabularMDP:
     def from_gymnasium(
         cls, env: str | gymnasium.Env[Any, Any], gamma: float = 0.99
     ) -> "TabularMDP":
-        """From the table `P` of a toy-text environment. Its time limit plays no part."""
+        """Read the table `P` of a toy-text environment or id, ignoring any time limit."""
         world: Any = (gymnasium.make(env) if isinstance(env, str) else env).unwrapped
         if not hasattr(world, "P"):
             raise ValueError(f"{env} has no table P of its transitions, as FrozenLake-v1 has.")
@@ -64,15 +67,15 @@ class TabularMDP:
         return cls(transitions, rewards, getattr(world, "initial_state_distrib", None), gamma)
 
     def q_values(self, values: Tensor) -> Tensor:
-        """R + gamma P V, `[S, A]`."""
+        """Return the action values R + gamma P V, `[S, A]`, for state values V, `[S]`."""
         return self.rewards.add(self.transitions @ values, alpha=self.gamma)
 
     def td_error(self, values: Tensor) -> Tensor:
-        """R + gamma P V - V, `[S, A]`."""
+        """Return the expected TD errors R + gamma P V - V, `[S, A]`, for state values V, `[S]`."""
         return self.q_values(values) - values[:, None]
 
     def evaluate(self, policy: Any) -> Solution:
-        """The values of a policy, `[S, A]`, from one linear system."""
+        """Return the exact values of a policy, given as action probabilities `[S, A]`."""
         policy = _table(policy)
         fits = policy.shape == self.rewards.shape and policy.min() >= 0
         if not (fits and (policy.sum(1) - 1).abs().max() <= 1e-5):
@@ -85,7 +88,7 @@ class TabularMDP:
         return Solution(policy, values, float(self.start @ values))
 
     def value_iteration(self, tolerance: float = 1e-10) -> Solution:
-        """A best policy. It ends once no value changes by more than this share of the largest."""
+        """Return an optimal policy, iterating until the relative change is at most `tolerance`."""
         values, change = torch.zeros_like(self.start), torch.tensor(torch.inf)
         while change > tolerance * values.abs().max():
             better = self.q_values(values).amax(1)

@@ -54,7 +54,7 @@ class Transformed(nn.Module):
         return [found.next_state, found.reward, logits.sigmoid()]
 
     def moments(self, observation: Nest, action: Nest, features: Tensor) -> list[Moments]:
-        """Those of the dynamics, the reward and the termination, over all members."""
+        """The moments of the dynamics, the reward and the termination, over all members."""
         inputs, known = self.inputs(observation, action)
         rows, batch = torch.cat([inputs, features], -1).flatten(0, -2), inputs.shape[:-1]
         mean, noise, logits = self.predictor(rows.expand(self.predictor.members, -1, -1))
@@ -127,7 +127,7 @@ class Transformed(nn.Module):
         return Variables(states[:-1], action[:-1], states[1:], reward[1:]), bits[1:]
 
     def _by_turns(self, rows: Tensor) -> Outputs:
-        """Row i goes to member i mod M, so that all cost no more than one."""
+        """Predict row i with member i mod M, so that the ensemble costs no more than one member."""
         members, count = self.predictor.members, len(rows)
         dealt = nn.functional.pad(rows, (0, 0, 0, -count % members)).unflatten(0, (-1, members))
         outputs = self.predictor(dealt.transpose(0, 1))

@@ -10,32 +10,42 @@ from alfcore.networks import Normalizer
 
 
 class Variables(NamedTuple):
-    """The real numbers of some transitions, each `[..., size]`. What is not known yet is `None`."""
+    """The real-valued parts of transitions, each `[..., size]`, as a `Transform` sees them.
+
+    A field that is not known yet is `None`. The `_scale` fields are the standard deviations of
+    predictions, and may have more dimensions in front.
+    """
 
     state: Tensor
     action: Tensor
     next_state: Any = None
     reward: Any = None
     next_state_scale: Any = None
-    """A deviation of the next state. It may have more dimensions in front."""
     reward_scale: Any = None
 
 
 class Transform(nn.Module, abc.ABC):
-    """An invertible change of a model's variables."""
+    """The base of invertible changes to what a `WorldModel` reads and predicts."""
 
     @abc.abstractmethod
-    def forward(self, variables: Variables) -> Variables: ...
+    def forward(self, variables: Variables) -> Variables:
+        """Map variables from the environment's units to the predictor's, keeping any `None`."""
 
     @abc.abstractmethod
-    def inverse(self, variables: Variables) -> Variables: ...
+    def inverse(self, variables: Variables) -> Variables:
+        """Map variables from the predictor's units back to the environment's."""
 
     def fit(self, variables: Variables, valid: Tensor) -> None:
-        """Set any statistics to those of the valid transitions."""
+        """Set any statistics from the transitions at which `valid` is true."""
 
 
 class MeanFunction(Transform):
-    """Leaves what `function(state, action)` misses of the next state: by default s' - s."""
+    """A transform that makes the model predict the residual of the next state.
+
+    Args:
+        function: A prior guess `function(state, action)` of the next state, which is subtracted. By
+            default it is the state, so the model predicts the change of state.
+    """
 
     def __init__(self, function: Callable[[Tensor, Tensor], Tensor] | None = None) -> None:
         super().__init__()
@@ -55,7 +65,10 @@ class MeanFunction(Transform):
 
 
 class Standardize(Transform):
-    """Gives one field mean 0 and variance 1. It starts as the identity; a tiny variance is 1."""
+    """A transform that gives one field of `Variables`, of width `size`, mean 0 and variance 1.
+
+    It is the identity until it is fitted. An element that does not vary is only shifted.
+    """
 
     def __init__(
         self, field: Literal["state", "action", "next_state", "reward"], size: int
@@ -87,7 +100,7 @@ class Standardize(Transform):
 
 
 class Chain(Transform):
-    """Transforms in order, which are inverted in reverse."""
+    """A transform that applies several transforms in order, and inverts them in reverse."""
 
     def __init__(self, *transforms: Transform) -> None:
         super().__init__()

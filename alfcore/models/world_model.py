@@ -25,6 +25,7 @@ from alfcore.options import suggest
 from alfcore.seeding import seeded
 from alfcore.specs import ActionMasks, TensorSpec, clip_to_spec
 from alfcore.specs.masks import ACTION_MASK
+from alfcore.specs.padded import require_unpadded
 from alfcore.specs.values import clipped_zeros, outer_shape, require_tensor_specs
 from alfcore.steps import Experience
 from alfcore.steps.time_step import SCALAR_REWARD
@@ -44,42 +45,60 @@ class Belief(NamedTuple):
 
     observation: Nest
     features: Tensor
-    """What its memory makes of the episode so far."""
+    """The recurrent core's summary of the episode so far."""
     memory: Nest
 
 
 class Forecast(NamedTuple):
-    """One quantity as a model predicts it."""
+    """A `WorldModel`'s prediction of one quantity.
+
+    Attributes:
+        distribution: The predictive distribution, with both the noise and the model's uncertainty.
+        epistemic: The standard deviation of the predicted mean, or of each predicted probability,
+            that is due to too little data.
+    """
 
     distribution: Nest
-    """With the noise and the doubt together."""
     epistemic: Nest
-    """The deviation of the mean that is due to too little data; for a choice, of each chance."""
 
 
 class Prediction(NamedTuple):
-    """All that a `WorldModel` predicts of a step."""
+    """A `Forecast` each of the next observation (`dynamics`), the reward and the termination."""
 
     dynamics: Forecast
-    """Of the next observation, leaf by leaf."""
     reward: Forecast
     termination: Forecast
 
 
 class WorldModel(FunctionalEnvironment):
-    """Predicts the next observation, the reward and the termination. Row i steps by member i mod M.
+    """A learned model of an environment's next observation, reward and termination.
+
+    It is a `FunctionalEnvironment`, so after `fit` it can be planned over or passed to `make_env`.
+    In an ensemble of M members, `step` predicts row i of a batch with member i mod M.
 
     Args:
-        observation_spec: Any nest. Categories are one-hot, and all else is a real number.
-        action_spec: The same.
-        kind: One of ours, or a function that builds a `Predictor`.
-        reward_spec: For a vector reward.
-        noisy: Whether `step` draws the noise, or takes a member's likeliest outcome.
+        observation_spec: Any nest of specs. Categories become one-hot, and all else real numbers.
+        action_spec: The action's specs, which are encoded in the same way.
+        kind: "ensemble", "network", "recurrent", "gp", or a function that builds a `Predictor`.
+        reward_spec: The reward's spec, needed for a vector reward.
+        noisy: Whether `step` samples an outcome, or takes the member's most likely one.
         reward: The true `reward(observation, action, next_observation)`, for `step` to use.
-        terminated: The same for `terminated(next_observation)`.
+        terminated: The true `terminated(next_observation)`, for `step` to use.
         transform: Builds the `Transform`, from the sizes of the state, action and reward vectors.
         seed: Seeds the initial weights.
-        options: Those of the kind.
+        options: Passed to the predictor: see `NetworkPredictor` and `GaussianProcess`.
+
+    Example:
+        >>> import alfcore
+        >>> from alfcore.algorithms import PPO
+        >>> from alfcore.models import WorldModel
+        >>> env = alfcore.make_env("CartPole-v1", seed=0)
+        >>> specs = env.observation_spec(), env.action_spec()
+        >>> data = alfcore.record(PPO(*specs), env, episodes=3)
+        >>> model = WorldModel(*specs, max_updates=10)
+        >>> metrics = model.fit(data)
+        >>> model.predict(specs[0].zeros(8), specs[1].zeros(8)).dynamics.distribution.mean.shape
+        torch.Size([8, 4])
     """
 
     starts: Tensor
@@ -102,6 +121,7 @@ class WorldModel(FunctionalEnvironment):
     ) -> None:
         super().__init__()
         require_tensor_specs((observation_spec, action_spec), "specs")
+        require_unpadded(observation_spec, "A learned world model")
         if isinstance(kind, str) and kind not in KINDS:
             raise ValueError(f"There is no kind of model {kind!r}. {suggest(kind, KINDS)}")
         self.observation_spec, self.action_spec = observation_spec, action_spec
@@ -114,12 +134,13 @@ class WorldModel(FunctionalEnvironment):
             self.flat = Transformed(self.seen, done, reward_spec.numel, make, transform)
         self.members, self.memory_spec = self.flat.predictor.members, self.flat.predictor.state_spec
         self.window = _WINDOW if nest.flatten(self.memory_spec) else 1
-        """The successive transitions that it trains on together."""
+        """The number of successive transitions in each training window."""
         self.register_buffer("starts", torch.zeros(_STARTS, self.seen.reals + self.seen.bits))
         self.register_buffer("limit", torch.tensor(0))
 
     @property
     def max_episode_steps(self) -> int | None:
+        """The time limit of the model's episodes, which `fit` may set from a dataset."""
         return int(self.limit) or None
 
     @max_episode_steps.setter
@@ -127,12 +148,12 @@ class WorldModel(FunctionalEnvironment):
         self.limit.fill_(steps or 0)
 
     def requires_grad_(self, requires_grad: bool = True) -> Self:
-        """With `False`, algorithms leave the model as it is, even a kind without parameters."""
+        """Freeze the model with `False`, so that algorithms no longer fit it, or unfreeze it."""
         self.is_frozen = not requires_grad
         return super().requires_grad_(requires_grad)
 
     def reset(self, batch_size: int) -> Belief:
-        """Episodes start as those of the data did."""
+        """Return `batch_size` initial states, drawn from those of the fitted data."""
         drawn = self.starts[(_STARTS * torch.rand(batch_size, device=self.device)).long() % _STARTS]
         return self.state_from(
             self._playable(self.seen.decode(*self.seen.split(drawn), draws=False))
@@ -148,7 +169,7 @@ class WorldModel(FunctionalEnvironment):
     def perceive(
         self, observation: Nest, prev_action: Nest, memory: Nest = (), first: Tensor | None = None
     ) -> Belief:
-        """The state after a step, or after each of a sequence with the memory after its last."""
+        """Return the state for `[B]` or `[T, B]` observations, with the memory after the last."""
         cues, _ = self.flat.inputs(observation, prev_action)
         return Belief(observation, *self.flat.predictor.recall(cues, memory, first))
 
@@ -169,7 +190,10 @@ class WorldModel(FunctionalEnvironment):
 
     @torch.no_grad()
     def predict(self, observation: Nest, action: Nest) -> Prediction:
-        """All members' forecast for `[B]` steps, or for `[T, B]` from their episodes' start."""
+        """Return the `Prediction` of all members together, for observations and actions.
+
+        The inputs are `[B, ...]`, or `[T, B, ...]` sequences from the start of their episodes.
+        """
         specs = self.observation_spec, self.action_spec
         batch = outer_shape((observation, action), specs, "input")
         previous = clipped_zeros(self.action_spec, batch, self.device)
@@ -189,9 +213,11 @@ class WorldModel(FunctionalEnvironment):
         )
 
     def fit(self, data: Dataset | Experience) -> dict[str, float]:
-        """Learn from episodes, or from windows whose `extras` number them. Returns held-out scores.
+        """Train the model further, and return metrics such as "dynamics/mse" on held-out data.
 
-        A longest episode that was cut short also sets `max_episode_steps`.
+        Args:
+            data: A dataset, or `[T, B]` windows whose `extras` may hold an id for each window. If a
+                dataset's longest episode was truncated, its length becomes `max_episode_steps`.
         """
         if isinstance(data, Dataset):
             longest, is_cut = max((len(one.rewards), not one.terminations[-1]) for one in data)
@@ -207,7 +233,7 @@ class WorldModel(FunctionalEnvironment):
         return metrics
 
     def validate(self, data: Dataset | Experience) -> dict[str, Scores]:
-        """The scores of the "dynamics", the "reward" and the "termination", in their own units."""
+        """Return the `Scores` on `data` of "dynamics", "reward" and "termination", unnormalised."""
         return dict(zip(Prediction._fields, self.flat.validate(self._windows(data)), strict=True))
 
     def _windows(self, data: Dataset | Experience) -> Experience:

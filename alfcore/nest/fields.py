@@ -15,19 +15,19 @@ from alfcore.nest.structure import (
 
 
 def get_field(nest: Nest, field: str | None) -> Nest:
-    """The part of `nest` at a path such as `"a.0.x"`. `None` is the whole nest."""
+    """Return the part of `nest` at a dotted path such as `"a.0.x"`, or all of it for `None`."""
     for key in keys_along(nest, field):
         nest = children(nest)[key]
     return nest
 
 
 def set_field(nest: Nest, field: str | None, value: Nest) -> Nest:
-    """A copy of `nest` with `value` at the path."""
+    """Return a copy of `nest` that holds `value` at the dotted path `field`, which must exist."""
     return transform_nest(nest, field, lambda _: value)
 
 
 def transform_nest(nest: Nest, field: str | None, func: Callable[[Nest], Nest]) -> Nest:
-    """A copy of `nest` in which `func` has been applied to the part at the path."""
+    """Return a copy of `nest` with `func` applied to the part at the dotted path `field`."""
 
     def transform(node: Nest, keys: list[Any]) -> Nest:
         if not keys:
@@ -39,7 +39,7 @@ def transform_nest(nest: Nest, field: str | None, func: Callable[[Nest], Nest]) 
 
 
 def prune_nest_like(nest: Nest, slim: Nest, value_to_match: Any = None) -> Nest:
-    """Keep the parts of `nest` that `slim` has.
+    """Return a copy of `nest` with only the parts that the nest `slim` also has.
 
     Dict keys that `slim` lacks are dropped. Where `slim` holds `value_to_match`, so does the
     result: `prune_nest_like([1, 3], [None, 1])` is `[None, 3]`.

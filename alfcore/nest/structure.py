@@ -12,26 +12,35 @@ Nest: TypeAlias = Any
 Packer: TypeAlias = Callable[[Iterator[Any]], Nest]
 
 MAX_DEPTH = 32
-"""Of a nest of specs. Everything that walks one recurses, and so has room for this many levels."""
+"""The deepest that a nest of specs may be, which keeps recursive code within Python's limit."""
 
 
 def is_nested(value: Any) -> bool:
-    """Whether `value` is a container and not a leaf."""
+    """Return whether `value` is a container, such as a dict, list or tuple, and not a leaf."""
     return bool(tree.is_nested(value))
 
 
 def flatten(nest: Nest) -> list[Any]:
-    """The leaves: dict keys in sorted order, named-tuple fields as declared."""
+    """Return the leaves of a nest as a list.
+
+    A nest is any arrangement of dicts, lists, tuples and named tuples. Anything else, `None`
+    included, is a leaf. Dicts are read in sorted key order, and sequences in their own order.
+
+    Example:
+        >>> from alfcore import nest
+        >>> nest.flatten({"b": (2, 3), "a": 1, "empty": ()})
+        [1, 2, 3]
+    """
     return tree.flatten(nest)  # type: ignore[no-any-return]
 
 
 def flatten_with_path(nest: Nest) -> list[tuple[str, Any]]:
-    """The leaves, each with its dotted path such as `"a.0.x"`. A bare leaf has the path `""`."""
+    """Return `(path, leaf)` for each leaf, with paths such as `"a.0.x"` (`""` for a bare leaf)."""
     return [(".".join(map(str, path)), leaf) for path, leaf in tree.flatten_with_path(nest)]
 
 
 def pack_sequence_as(nest: Nest, flat: Iterable[Any]) -> Nest:
-    """The inverse of `flatten`: the structure of `nest`, holding `flat`."""
+    """Return the structure of `nest` filled with the leaves `flat`: the inverse of `flatten`."""
     flat = list(flat)
     if len(flat) != (expected := len(flatten(nest))):
         raise ValueError(f"The nest has {expected} leaves, but got {len(flat)} values to pack.")
@@ -72,7 +81,20 @@ def assert_same_structure(first: Nest, second: Nest) -> None:
 
 
 def map_structure(func: Callable[..., Any], *nests: Nest) -> Nest:
-    """`func(*leaves)` for each position of nests that have the same structure."""
+    """Apply a function to the corresponding leaves of nests, and return a nest of the results.
+
+    Args:
+        func: Called with one leaf from each nest.
+        *nests: Dicts, lists, tuples or named tuples at any depth, or bare leaves.
+
+    Raises:
+        ValueError: If the nests differ in structure. The message names the path.
+
+    Example:
+        >>> from alfcore import nest
+        >>> nest.map_structure(lambda x, y: x + y, {"a": 1, "b": [2]}, {"a": 10, "b": [20]})
+        {'a': 11, 'b': [22]}
+    """
     if len(nests) == 1 and not tree.is_nested(nests[0]):
         return func(nests[0])
     for other in nests[1:]:
@@ -81,26 +103,26 @@ def map_structure(func: Callable[..., Any], *nests: Nest) -> Nest:
 
 
 def fast_map_structure(func: Callable[..., Any], *nests: Nest) -> Nest:
-    """`map_structure` without the check of structure."""
+    """Apply `func` to corresponding leaves as `map_structure` does, but check no structure."""
     results = [func(*leaves) for leaves in zip(*map(flatten, nests), strict=True)]
     return packer(nests[0])(iter(results))
 
 
 def map_structure_with_path(func: Callable[..., Any], *nests: Nest) -> Nest:
-    """`map_structure` that calls `func(path, *leaves)`."""
+    """Return a nest of `func(path, *leaves)`, where `path` is each position's dotted path."""
     paths = (path for path, _ in flatten_with_path(nests[0]))
     return map_structure(lambda *leaves: func(next(paths), *leaves), *nests)
 
 
 def flatten_up_to(shallow: Nest, nest: Nest) -> list[Any]:
-    """The parts of `nest` that stand where `shallow` has its leaves."""
+    """Return a list of the parts of `nest` that stand where `shallow` has its leaves."""
     if difference := _difference(shallow, nest, "", shallow=True):
         raise ValueError(difference)
     return tree.flatten_up_to(shallow, nest)  # type: ignore[no-any-return]
 
 
 def map_structure_up_to(shallow: Nest, func: Callable[..., Any], *nests: Nest) -> Nest:
-    """`map_structure` that stops at the leaves of `shallow`."""
+    """Return a nest like `shallow`, holding `func` of the parts of `nests` at its leaves."""
     parts = [flatten_up_to(shallow, nest) for nest in nests]
     return pack_sequence_as(shallow, [func(*group) for group in zip(*parts, strict=True)])
 

@@ -11,19 +11,19 @@ from alfcore.nest.structure import Nest, flatten, map_structure, map_structure_w
 
 
 def stack(nests: Sequence[Nest], dim: int = 0) -> Nest:
-    """Stack nests of one structure along a new dimension."""
+    """Stack the corresponding tensors of several nests along a new dimension `dim`."""
     return _join(torch.stack, nests, dim)
 
 
 def unstack(nest: Nest, dim: int = 0) -> list[Nest]:
-    """The inverse of `stack`."""
+    """Split each tensor of a nest along `dim` into a list of nests: the inverse of `stack`."""
     pack = packer(nest)
     rows = zip(*(leaf.unbind(dim) for leaf in flatten(nest)), strict=True)
     return [pack(iter(row)) for row in rows]
 
 
 def concatenate(nests: Sequence[Nest], dim: int = 0) -> Nest:
-    """Join nests of one structure along an existing dimension."""
+    """Concatenate the corresponding tensors of several nests along the dimension `dim`."""
     return _join(torch.cat, nests, dim)
 
 
@@ -39,12 +39,16 @@ def _join(join: Callable[..., Tensor], nests: Sequence[Nest], dim: int) -> Nest:
 
 
 def index(nest: Nest, key: Any) -> Nest:
-    """`leaf[key]` for each leaf."""
+    """Return a nest that holds `leaf[key]` for each leaf."""
     return map_structure(lambda leaf: leaf[key], nest)
 
 
 def where(condition: Tensor, if_true: Nest, if_false: Nest) -> Nest:
-    """Choose between two nests. `condition` covers the *leading* dimensions of each leaf."""
+    """Select from two nests of tensors, as `torch.where` does from two tensors.
+
+    `condition` covers the *leading* dimensions of each leaf, so one of shape `[B]` takes whole rows
+    from `if_true` or `if_false`.
+    """
 
     def choose(first: Tensor, second: Tensor) -> Tensor:
         rank = max(condition.ndim, first.ndim, second.ndim)
@@ -58,17 +62,17 @@ def _to_rank(tensor: Tensor, rank: int) -> Tensor:
 
 
 def detach(nest: Nest) -> Nest:
-    """Cut each tensor off from its gradient. Other leaves pass through."""
+    """Return the nest with each tensor detached from autograd and other leaves unchanged."""
     return map_structure(lambda leaf: leaf.detach() if isinstance(leaf, Tensor) else leaf, nest)
 
 
 def to_device(nest: Nest, device: torch.device | str) -> Nest:
-    """Move each tensor. Other leaves pass through."""
+    """Return the nest with each tensor moved to `device` and other leaves unchanged."""
     return map_structure(lambda leaf: leaf.to(device) if isinstance(leaf, Tensor) else leaf, nest)
 
 
 def array_to_tensor(nest: Nest) -> Nest:
-    """Copy each numpy array and scalar into a tensor. Other leaves pass through."""
+    """Return the nest with each numeric numpy array or scalar copied into a tensor."""
 
     def convert(leaf: Any) -> Any:
         is_numeric = isinstance(leaf, np.ndarray | np.generic) and leaf.dtype.kind in "biufc"
@@ -78,5 +82,5 @@ def array_to_tensor(nest: Nest) -> Nest:
 
 
 def tensor_to_array(nest: Nest) -> Nest:
-    """Each tensor as a numpy array, which may share its memory. Other leaves pass through."""
+    """Return the nest with each tensor as a numpy array, which may share the tensor's memory."""
     return map_structure(lambda x: x.numpy(force=True) if isinstance(x, Tensor) else x, nest)

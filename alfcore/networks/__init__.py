@@ -1,6 +1,5 @@
 """Function approximators that are built from specs, and memory."""
 
-from alfcore.networks.action_values import ActionValues
 from alfcore.networks.actor_critic import (
     ActorDistributionNetwork,
     ActorNetwork,
@@ -8,70 +7,110 @@ from alfcore.networks.actor_critic import (
     QNetwork,
     ValueNetwork,
 )
-from alfcore.networks.decoders import LeafDecoders
-from alfcore.networks.encoders import CNN, BoardCNN, Embedding, OneHot
-from alfcore.networks.encoding import EncodingNetwork, Percept
+from alfcore.networks.backbones import MLP, Backbone, Residual, build_backbone
+from alfcore.networks.decoders import Decoders, LeafDecoders
 from alfcore.networks.ensemble import Ensemble
-from alfcore.networks.external import ExternalMemory, MemoryWithUsage
 from alfcore.networks.heads import (
     ActionHeads,
     BernoulliHead,
     BetaHead,
     CategoricalHead,
     DeterministicHead,
+    Heads,
     MixtureHead,
     NormalHead,
+    Projection,
     SquashedNormalHead,
 )
-from alfcore.networks.latents import GaussianLatent
-from alfcore.networks.layers import mlp
-from alfcore.networks.memories import Memory
-from alfcore.networks.network import Network, as_network
-from alfcore.networks.normalizers import Normalizer, ObservationNormalizer, RewardNormalizer
-from alfcore.networks.recurrent import GRU, LSTM, Core, scan
-from alfcore.networks.scalars import ScalarHead
-from alfcore.networks.targets import Target, frozen
-from alfcore.networks.transformer import Transformer
+from alfcore.networks.inputs.encoders import CNN, BoardCNN, Embedding, OneHot
+from alfcore.networks.inputs.encoding import Encoders, EncodingNetwork, LeafEncoders, Percept
+from alfcore.networks.inputs.normalizers import Normalizer, ObservationNormalizer, RewardNormalizer
+from alfcore.networks.inputs.sets import GraphEncoder, SetEncoder
+from alfcore.networks.latents import Belief, Evidence, GaussianLatent, LatentMemory
+from alfcore.networks.layers import Activation, mlp
+from alfcore.networks.memory.external import ExternalMemory, MemoryWithUsage, Reader
+from alfcore.networks.memory.memories import Memory
+from alfcore.networks.memory.recurrent import GRU, LSTM, Core, scan
+from alfcore.networks.memory.transformer import Transformer
+from alfcore.networks.network import Network, as_network, mode
+from alfcore.networks.pointers import Keyed, PointerHead, without_keys
+from alfcore.networks.values.action_values import ActionValues
+from alfcore.networks.values.scalars import ScalarHead
+from alfcore.networks.values.targets import Target, frozen
+from alfcore.networks.values.value_heads import (
+    CategoricalValue,
+    NamedValueHead,
+    QuantileValue,
+    ScalarValue,
+    ValueHead,
+)
+from alfcore.networks.weights import Weights
 
 __all__ = [
     "CNN",
     "GRU",
     "LSTM",
+    "MLP",
     "ActionHeads",
     "ActionValues",
+    "Activation",
     "ActorDistributionNetwork",
     "ActorNetwork",
+    "Backbone",
+    "Belief",
     "BernoulliHead",
     "BetaHead",
     "BoardCNN",
     "CategoricalHead",
+    "CategoricalValue",
     "Core",
     "CriticNetwork",
+    "Decoders",
     "DeterministicHead",
     "Embedding",
+    "Encoders",
     "EncodingNetwork",
     "Ensemble",
+    "Evidence",
     "ExternalMemory",
     "GaussianLatent",
+    "GraphEncoder",
+    "Heads",
+    "Keyed",
+    "LatentMemory",
     "LeafDecoders",
+    "LeafEncoders",
     "Memory",
     "MemoryWithUsage",
     "MixtureHead",
+    "NamedValueHead",
     "Network",
     "NormalHead",
     "Normalizer",
     "ObservationNormalizer",
     "OneHot",
     "Percept",
+    "PointerHead",
+    "Projection",
     "QNetwork",
+    "QuantileValue",
+    "Reader",
+    "Residual",
     "RewardNormalizer",
     "ScalarHead",
+    "ScalarValue",
+    "SetEncoder",
     "SquashedNormalHead",
     "Target",
     "Transformer",
+    "ValueHead",
     "ValueNetwork",
+    "Weights",
     "as_network",
+    "build_backbone",
     "frozen",
     "mlp",
+    "mode",
     "scan",
+    "without_keys",
 ]

@@ -8,13 +8,14 @@ from torch import Tensor, nn
 from alfcore import nest
 from alfcore.distributions import Categorical
 from alfcore.nest import Nest
-from alfcore.networks.encoders import flatten_leaf, is_bytes, leaf_kind
 from alfcore.networks.heads import Projection
+from alfcore.networks.inputs.encoders import flatten_leaf, is_bytes, leaf_kind
 from alfcore.networks.layers import Activation, mlp
 from alfcore.networks.network import as_network
 from alfcore.options import suggest
 from alfcore.specs import TensorSpec
 from alfcore.specs.masks import is_for_networks
+from alfcore.specs.padded import require_unpadded
 
 Decoders: TypeAlias = Mapping[str, nn.Module | Callable[[TensorSpec], nn.Module]] | None
 """By the path of a leaf, a module from features to its shape, or a function of the features' spec.
@@ -24,7 +25,16 @@ For categories it gives logits, in one more dimension.
 
 
 class LeafDecoders(nn.Module):
-    """A decoder for each leaf apart from the masks. By default it is layers of `hidden_sizes`."""
+    """Decodes features into each leaf of an observation, apart from the action masks.
+
+    Args:
+        input_size: The number of features.
+        spec: The observation's nest of specs.
+        hidden_sizes: The hidden layers of the default decoder, an MLP.
+        activation: The activation of those layers.
+        decoders: Replacements by leaf path: modules, or functions of the features' spec. Each
+            outputs its leaf's shape, with a last dimension of logits for a categorical leaf.
+    """
 
     def __init__(
         self,
@@ -35,6 +45,7 @@ class LeafDecoders(nn.Module):
         decoders: Decoders = None,
     ) -> None:
         super().__init__()
+        require_unpadded(spec, "A decoder")
         leaves, decoders = dict(nest.flatten_with_path(spec)), decoders or {}
         self.specs = {p: s for p, s in leaves.items() if is_for_networks(p)} or leaves
         for path in decoders.keys() - self.specs.keys():
@@ -55,12 +66,12 @@ class LeafDecoders(nn.Module):
             self.decoders.append(network)
 
     def forward(self, features: Tensor) -> dict[str, Tensor]:
-        """By path, the logits of categories and the means of other leaves, bytes as 0 to 1."""
+        """Return each leaf's logits if categorical, or else its mean (bytes as 0 to 1), by path."""
         pairs = zip(self.specs, self.decoders, strict=True)
         return {path: decoder(features)[0] for path, decoder in pairs}
 
     def losses(self, features: Tensor, observation: Nest) -> dict[str, Tensor]:
-        """By path, the cross-entropy or half the squared error, summed over the leaf."""
+        """Return each leaf's cross-entropy or half its squared error, `[*batch]`, by path."""
         targets, losses = dict(nest.flatten_with_path(observation)), {}
         for path, decoded in self(features).items():
             spec, target = self.specs[path], targets[path]

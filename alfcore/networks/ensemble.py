@@ -17,10 +17,15 @@ from alfcore.specs.values import clipped_zeros
 
 
 class Ensemble(Network):
-    """`members` stateless networks from `make_member`, each with its own initial weights.
+    """Several stateless networks of one architecture, evaluated in one vectorised pass.
 
-    All read the same inputs. The members' axis follows the batch: `[B, members, ...]`. Members that
-    are plain modules need `input_spec`.
+    All members read the same inputs. In the output their axis follows the batch:
+    `[B, members, ...]`.
+
+    Args:
+        make_member: Builds one member, with its own initial weights.
+        members: The number of members.
+        input_spec: The spec of the inputs, needed if the members are plain modules.
     """
 
     def __init__(
@@ -43,7 +48,7 @@ class Ensemble(Network):
         self.output_spec = extract_spec(
             map_params(lambda x: x.expand(members, *x.shape[1:]), example), 0
         )
-        # The first member lends its code, and holds the weights of all, stacked.
+        # Only the first member is kept as a module. It holds the weights of all, stacked.
         self.members = built[0].train()
         for same in zip(*tensors, strict=True):
             same[0].data = torch.stack([tensor.detach() for tensor in same])

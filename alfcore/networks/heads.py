@@ -18,7 +18,8 @@ from alfcore.nest import Nest
 from alfcore.nest.fields import is_under, keys_along
 from alfcore.nest.structure import join_path, packer
 from alfcore.networks.layers import orthogonal
-from alfcore.specs import ActionMasks, BoundedTensorSpec, TensorSpec
+from alfcore.networks.pointers import Keyed, PointerHead, require_keyed
+from alfcore.specs import ActionMasks, BoundedTensorSpec, PointerSpec, TensorSpec
 from alfcore.specs.tensor_spec import as_operand
 from alfcore.specs.values import require_finite_bounds, require_tensor_specs
 
@@ -27,7 +28,13 @@ _LOG_SCALE_RANGE = (-20.0, 2.0)
 
 
 class Projection(nn.Linear):
-    """A linear map from features to a tensor of any shape."""
+    """A linear layer from `[..., input_size]` to `[..., *shape]`, initialised orthogonally.
+
+    Args:
+        input_size: The number of features.
+        shape: The shape of one output.
+        gain: The scale of the initial weights. The small default starts outputs near 0.
+    """
 
     def __init__(self, input_size: int, shape: tuple[int, ...], gain: float = 0.01) -> None:
         super().__init__(input_size, math.prod(shape))
@@ -35,6 +42,7 @@ class Projection(nn.Linear):
         self.shape = shape
 
     def forward(self, input: Tensor) -> Tensor:
+        """Map features, `[..., input_size]`, to `[..., *shape]`."""
         output = super().forward(input)
         return output if len(self.shape) == 1 else output.reshape(input.shape[:-1] + self.shape)
 
@@ -54,7 +62,7 @@ def _require_floats(spec: TensorSpec, who: str) -> BoundedTensorSpec:
 
 
 class CategoricalHead(nn.Module):
-    """One choice for each element."""
+    """Maps `input_size` features to a categorical policy over the discrete action `spec`."""
 
     def __init__(self, input_size: int, spec: TensorSpec) -> None:
         super().__init__()
@@ -62,11 +70,12 @@ class CategoricalHead(nn.Module):
         self.logits = Projection(input_size, (*spec.shape, self.spec.num_choices))
 
     def forward(self, features: Tensor, mask: Tensor | None = None) -> distributions.Categorical:
+        """Return the distribution, allowing only `mask`, `[..., *spec.shape, num_choices]`."""
         return distributions.Categorical(self.logits(features), self.spec, mask)
 
 
 class BernoulliHead(nn.Module):
-    """A 0 or a 1 for each element."""
+    """Maps `input_size` features to a Bernoulli policy over a `spec` with bounds 0 and 1."""
 
     def __init__(self, input_size: int, spec: TensorSpec) -> None:
         super().__init__()
@@ -76,6 +85,7 @@ class BernoulliHead(nn.Module):
         self.logits = Projection(input_size, spec.shape)
 
     def forward(self, features: Tensor, mask: Tensor | None = None) -> distributions.Bernoulli:
+        """Return the distribution, allowing only the values in `mask`, `[..., *spec.shape, 2]`."""
         logits = self.logits(features)
         if mask is not None:
             only_one = mask[..., 1].float() - mask[..., 0].float()
@@ -105,17 +115,25 @@ class _NormalsHead(nn.Module):
 
 
 class NormalHead(_NormalsHead):
-    """A normal whose scale is the same in every state. Environments clip its draws."""
+    """Maps `input_size` features to a normal policy over the continuous action `spec`.
+
+    The standard deviation is learned, but is the same in every state. It starts at `initial_scale`,
+    in units of half the range if there are bounds. Environments clip the samples to the bounds.
+    """
 
     def __init__(self, input_size: int, spec: TensorSpec, initial_scale: float = 1.0) -> None:
         super().__init__(input_size, spec, spec.shape, initial_scale)
 
     def forward(self, features: Tensor, mask: None = None) -> distributions.DiagonalNormal:
+        """Return the distribution for features `[..., input_size]`."""
         return distributions.DiagonalNormal(*self._loc_and_scale(features), self.spec.ndim)
 
 
 class MixtureHead(_NormalsHead):
-    """A mixture of normals, whose means start spread over the bounds."""
+    """Maps `input_size` features to a mixture of `components` normals over the action `spec`.
+
+    The means start spread over the bounds. The standard deviations are the same in every state.
+    """
 
     def __init__(self, input_size: int, spec: TensorSpec, components: int = 3) -> None:
         super().__init__(input_size, spec, (components, *spec.shape), 1 / components)
@@ -124,6 +142,7 @@ class MixtureHead(_NormalsHead):
         self.loc.bias.detach().copy_(spread.repeat_interleave(spec.numel))
 
     def forward(self, features: Tensor, mask: None = None) -> distributions.NormalMixture:
+        """Return the distribution for features `[..., input_size]`."""
         return distributions.NormalMixture(self.logits(features), *self._loc_and_scale(features))
 
 
@@ -138,9 +157,13 @@ class _BoundedHead(nn.Module):
 
 
 class SquashedNormalHead(_BoundedHead):
-    """A tanh-squashed normal whose scale depends on the state."""
+    """Maps `input_size` features to a tanh-squashed normal policy within the bounds of `spec`.
+
+    Both the mean and the standard deviation depend on the features, as in SAC.
+    """
 
     def forward(self, features: Tensor, mask: None = None) -> distributions.SquashedNormal:
+        """Return the distribution for features `[..., input_size]`."""
         loc, log_scale = self.pair(features).unbind(-1)
         return distributions.SquashedNormal(
             loc, log_scale.clamp(*_LOG_SCALE_RANGE).exp(), self.spec
@@ -148,15 +171,19 @@ class SquashedNormalHead(_BoundedHead):
 
 
 class BetaHead(_BoundedHead):
-    """A beta with one peak."""
+    """Maps `input_size` features to a unimodal beta policy within the finite bounds of `spec`."""
 
     def forward(self, features: Tensor, mask: None = None) -> distributions.Beta:
+        """Return the distribution for features `[..., input_size]`."""
         high, low = (1 + softplus(self.pair(features))).unbind(-1)
         return distributions.Beta(high, low, self.spec)
 
 
 class DeterministicHead(nn.Module):
-    """One value: squashed into the bounds where they are finite, and else clipped."""
+    """Maps `input_size` features to a deterministic policy over the continuous action `spec`.
+
+    The action is squashed with tanh if all bounds are finite, and is otherwise clipped.
+    """
 
     def __init__(self, input_size: int, spec: TensorSpec) -> None:
         super().__init__()
@@ -166,6 +193,7 @@ class DeterministicHead(nn.Module):
         self._squashes = self.spec.is_finite
 
     def forward(self, features: Tensor, mask: None = None) -> distributions.Deterministic:
+        """Return the distribution for features `[..., input_size]`."""
         unit = self.value(features).tanh() if self._squashes else self.value(features)
         value = as_operand(self._center, unit) + as_operand(self._radius, unit) * unit
         return distributions.Deterministic(self.spec.clip(value), self.spec.ndim)
@@ -187,9 +215,15 @@ _CONTINUOUS: dict[str, Head] = {
 
 
 class ActionHeads(nn.Module):
-    """One head for each action leaf, under the masks of the observation.
+    """Maps features to a nest of action distributions, with one head for each action leaf.
 
-    Discrete leaves are categorical and continuous ones normal, unless `heads` says otherwise.
+    Args:
+        input_size: The number of features.
+        observation_spec: The observation's specs, in which the action masks are found.
+        action_spec: The action's specs. By default, discrete leaves get a `CategoricalHead`. A
+            `PointerSpec` gets a `PointerHead`, and the features must then be `Keyed`.
+        heads: The family for all continuous leaves, or a mapping from leaf paths to head classes,
+            each called as `head(input_size, spec)`. Continuous leaves that it omits are normal.
     """
 
     def __init__(
@@ -204,16 +238,26 @@ class ActionHeads(nn.Module):
             keys_along(action_spec, path)
         self.action_spec, self.masks = action_spec, ActionMasks(observation_spec, action_spec)
         self.heads = nn.ModuleList()
+        self._points = [isinstance(spec, PointerSpec) for spec in nest.flatten(action_spec)]
+        self._is_keyed = any(self._points)
         for path, spec in nest.flatten_with_path(action_spec):
-            default = CategoricalHead if spec.is_discrete else _CONTINUOUS[family]
+            discrete: Any = PointerHead if isinstance(spec, PointerSpec) else CategoricalHead
+            default = discrete if spec.is_discrete else _CONTINUOUS[family]
             head = next((by_path[root] for root in by_path if is_under(path, root)), default)
             try:
                 self.heads.append(head(input_size, spec))
             except ValueError as error:
                 raise ValueError(f"{join_path('action', path)}: {error}") from error
 
-    def forward(self, features: Tensor, observation: Nest) -> Any:
-        """With `None` for the observation, nothing is masked."""
+    def forward(self, features: Tensor | Keyed, observation: Nest) -> Any:
+        """Return the distributions under the masks of `observation`, or unmasked for `None`."""
         masks = [None] * len(self.heads) if observation is None else self.masks(observation)
         pairs = zip(self.heads, masks, strict=True)
-        return packer(self.action_spec)(head(features, mask) for head, mask in pairs)
+        if not self._is_keyed:
+            return packer(self.action_spec)(head(features, mask) for head, mask in pairs)
+        features, each = require_keyed(features, "ActionHeads")
+        keys = iter(each)
+        return packer(self.action_spec)(
+            head(features, mask, next(keys)) if points else head(features, mask)
+            for (head, mask), points in zip(pairs, self._points, strict=True)
+        )

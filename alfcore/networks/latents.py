@@ -5,25 +5,37 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from alfcore.networks.external import MemoryWithUsage, Reader
 from alfcore.networks.heads import Projection
 from alfcore.networks.layers import mlp
-from alfcore.networks.recurrent import Core
+from alfcore.networks.memory.external import MemoryWithUsage, Reader
+from alfcore.networks.memory.recurrent import Core
 from alfcore.specs import TensorSpec
 
 _LOG_VARIANCE_RANGE = (-12.0, 6.0)
 
 
 class Belief(NamedTuple):
+    """A sample from the posterior over a latent variable, with the posterior's KL divergence.
+
+    Attributes:
+        latent: The reparameterised sample, `[..., size]`.
+        kl: KL(posterior || prior), `[...]`, summed over the latent's dimensions.
+    """
+
     latent: Any
     kl: Any
-    """Of the posterior from the prior."""
 
 
 class GaussianLatent(nn.Module):
-    """The encoder of a conditional VAE. The posterior adds to the prior's mean and log-variance.
+    """The encoder of a conditional VAE, with a diagonal normal prior and posterior.
 
-    With no `context_size`, the prior is the standard normal.
+    The posterior adds a learned correction to the prior's mean and log-variance.
+
+    Args:
+        evidence_size: The size of the input that only the posterior sees.
+        size: The size of the latent variable.
+        context_size: The size of the input that both see. With 0, the prior is standard normal.
+        width: The width of the posterior's hidden layer.
     """
 
     def __init__(self, evidence_size: int, size: int, context_size: int = 0, width: int = 64):
@@ -31,11 +43,14 @@ class GaussianLatent(nn.Module):
         self.prior = Projection(context_size, (2 * size,)) if context_size else None
         self.residual = mlp(evidence_size + context_size, [width], "tanh", 1.0)
         self.residual.append(Projection(width, (2 * size,), 1.0))
-        # Loud noise at the start would drown what the decoders have to learn from.
+        # The posterior starts narrow, as a wide one would drown the signal that decoders need.
         nn.init.constant_(self.residual[-1].bias[size:], -2.0)  # type: ignore[index]
 
     def forward(self, evidence: Tensor, noise: Tensor, context: Tensor | None = None) -> Belief:
-        """`noise` is standard normal, `[..., size]`. Zeros give the posterior's mean."""
+        """Return the `Belief` for `evidence` and `context`, vectors with one batch shape.
+
+        `noise` is standard normal, `[..., size]`. Zeros give the posterior's mean.
+        """
         seen = evidence if context is None else torch.cat([evidence, context], -1)
         shift, log_ratio = self.residual(seen).chunk(2, -1)
         prior = self.prior(context) if self.prior else seen.new_zeros(2)
@@ -47,7 +62,13 @@ class GaussianLatent(nn.Module):
 
 
 class Evidence(NamedTuple):
-    """The input of a `LatentMemory`. All are vectors."""
+    """The input of a `LatentMemory`, as three vectors.
+
+    Attributes:
+        observation: The encoded observation, which only the posterior sees.
+        prev_action: The encoded previous action.
+        noise: Standard normal noise for the posterior's sample, of the latent variable's size.
+    """
 
     observation: Any
     prev_action: Any
@@ -61,7 +82,16 @@ class LatentState(NamedTuple):
 
 
 class LatentMemory(Core):
-    """MERLIN's model: the prior of each latent comes from a memory of the earlier ones."""
+    """The recurrent core of MERLIN (Wayne et al. 2018), which maps `Evidence` to a `Belief`.
+
+    The prior of each latent variable comes from reading an external memory of the earlier ones.
+
+    Args:
+        input_spec: An `Evidence` of specs. The spec of `noise` sets the latent variable's size.
+        size: The width of the LSTM and of the posterior's hidden layer.
+        rows: The number of latent variables that the memory holds.
+        keys: The number of read heads.
+    """
 
     def __init__(self, input_spec: Evidence, size: int, rows: int, keys: int) -> None:
         super().__init__(input_spec, Belief(input_spec.noise, TensorSpec(())))

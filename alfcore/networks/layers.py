@@ -27,7 +27,14 @@ def mlp(
     activation: Activation,
     gain: float | None = math.sqrt(2),
 ) -> nn.Sequential:
-    """Linear layers, each followed by the activation. Without a `gain` they start as torch's do."""
+    """A multilayer perceptron: linear layers, each followed by the activation.
+
+    Args:
+        input_size: The width of the input.
+        hidden_sizes: The widths of the layers. The last is the width of the output.
+        activation: "tanh", "relu", "elu" or "silu", or a function that builds a module.
+        gain: The gain of the orthogonal initial weights. With `None` they start as torch's do.
+    """
     if isinstance(activation, str) and activation not in _ACTIVATIONS:
         raise ValueError(f"activation must be one of {list(_ACTIVATIONS)}, not {activation!r}.")
     make_activation = _ACTIVATIONS[activation] if isinstance(activation, str) else activation

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from alfcore import nest
 from alfcore.nest import Nest
+from alfcore.networks.weights import parts_of
 from alfcore.specs import extract_spec, zeros_from_spec
 from alfcore.specs.distribution_spec import map_params
 from alfcore.specs.tensor_spec import Dims
@@ -25,6 +26,11 @@ class Network(nn.Module):
     The same call takes a step, `[B, ...]`, or a sequence, `[T, B, ...]`. `state` is `[B, ...]`
     and starts at zero if it is left out. `first`, `[B]` or `[T, B]`, is true where a new episode
     resets the state before the step.
+
+    Args:
+        input_spec: The specs of `inputs`, without batch dimensions.
+        output_spec: The same for the output.
+        state_spec: The same for the state. A stateless network has `()`.
     """
 
     def __init__(self, input_spec: Nest, output_spec: Nest = (), state_spec: Nest = ()) -> None:
@@ -32,11 +38,13 @@ class Network(nn.Module):
         self.input_spec, self.output_spec, self.state_spec = input_spec, output_spec, state_spec
 
     def initial_state(self, batch_size: Dims) -> Nest:
+        """The state that an episode starts from: zeros, on the network's device."""
         return zeros_from_spec(self.state_spec, batch_size, device_of(self))
 
     def forward(
         self, inputs: Nest, state: Nest = (), first: Tensor | None = None
     ) -> tuple[Any, Nest]:
+        """The output for a step or a sequence, and the state after it."""
         raise NotImplementedError(f"{type(self).__name__} must define forward.")
 
     if TYPE_CHECKING:
@@ -70,7 +78,10 @@ class Stateless(Network):
 
 
 def as_network(source: NetworkLike, input_spec: Nest) -> Network:
-    """`source` as a network for `input_spec`."""
+    """Turn a plain module, or a function that builds one from `input_spec`, into a `Network`.
+
+    The module sees one batch dimension, `[T * B, ...]`. A `Network` is returned as it is.
+    """
     module = source if isinstance(source, nn.Module) else source(input_spec)
     if not isinstance(module, nn.Module):
         raise TypeError(f"Expected {source} to build a torch.nn.Module, but got {module!r}.")
@@ -90,13 +101,17 @@ def device_of(module: nn.Module) -> torch.device:
 
 @contextmanager
 def mode(module: nn.Module, *, training: bool) -> Iterator[None]:
-    """Put a module in train or eval mode inside the block.
+    """Put a module in train or eval mode inside the block, and restore its modes afterwards.
 
+    A pure step uses this in place of `eval()` and `train()`, which would leave the module changed.
     A part whose parameters are all frozen, such as a target or a pretrained encoder, stays in eval.
     """
     parts: list[nn.Module] = []
     frozen: list[int] = []
-    _survey(module, parts, frozen)
+    if training:
+        _survey(module, parts, frozen)
+    else:
+        parts = parts_of(module)
     before = [part.training for part in parts]
     if not training and not any(before):
         yield

@@ -8,16 +8,31 @@ from typing import Any
 from torch import Tensor, nn
 
 
-class Weights:
-    """The places in a module that hold its parameters and buffers.
+def parts_of(module: nn.Module) -> list[nn.Module]:
+    """`module.modules()`, several times faster, for code that runs in each eager update."""
+    parts: dict[int, nn.Module] = {}
+    waiting: list[nn.Module | None] = [module]
+    while waiting:
+        if (part := waiting.pop()) is not None and id(part) not in parts:
+            parts[id(part)] = part
+            waiting += reversed(part._modules.values())
+    return list(parts.values())
 
-    Unlike `torch.func.functional_call`, this serves any method, and reading it costs next to
-    nothing. A tensor that several layers share counts once.
+
+class Weights:
+    """A flat view of a module's parameters and buffers, which can be swapped for other tensors.
+
+    Unlike `torch.func.functional_call`, it serves any method of the module, and reading it costs
+    next to nothing. A tensor that several layers share counts once.
+
+    Args:
+        module: The module, with all its submodules.
+        only: Restrict the view to these tensors of the module, in this order.
     """
 
     def __init__(self, module: nn.Module, only: Sequence[Tensor] | None = None) -> None:
         places: dict[int, list[tuple[dict[str, Any], str]]] = {id(t): [] for t in only or ()}
-        for layer in module.modules():
+        for layer in parts_of(module):
             for table in (layer._parameters, layer._buffers):
                 for name, tensor in table.items():
                     if tensor is not None and (only is None or id(tensor) in places):
@@ -27,12 +42,12 @@ class Weights:
         self._names = [shared[0][1] for shared in self._places]
 
     def read(self) -> list[Tensor]:
-        """The tensors that the module holds now."""
+        """Return the tensors that the module holds now, always in the same order."""
         return list(map(operator.getitem, self._tables, self._names))
 
     @contextmanager
     def replaced(self, tensors: Sequence[Tensor]) -> Iterator[None]:
-        """Let the module hold `tensors` inside the block."""
+        """Make the module use `tensors`, in the order of `read`, inside a `with` block."""
         originals = self.read()
         self._write(tensors)
         try:

@@ -5,9 +5,14 @@ from torch import Tensor
 
 
 def clipped_surrogate_loss(ratio: Tensor, advantage: Tensor, clip: float | Tensor) -> Tensor:
-    """-min(ratio A, clip(ratio, 1 - clip, 1 + clip) A) (Schulman et al. 2017, equation 7).
+    """Return PPO's loss for each entry: -min(ratio A, clamp(ratio, 1 - clip, 1 + clip) A).
 
-    `ratio` is the probability of the action now over its probability when it was chosen.
+    This is equation 7 of Schulman et al. (2017), negated.
+
+    Args:
+        ratio: The action's probability now, over its probability when it was chosen.
+        advantage: The advantage A, of the same shape.
+        clip: How far the ratio may move from 1 before the gain stops counting.
     """
     if ratio.shape != advantage.shape:
         raise ValueError(
@@ -18,5 +23,5 @@ def clipped_surrogate_loss(ratio: Tensor, advantage: Tensor, clip: float | Tenso
 
 
 def probability_ratio(log_ratio: Tensor) -> Tensor:
-    """exp(log_ratio), kept from overflowing, which would turn the gradient into NaN."""
+    """Return exp(log_ratio), with `log_ratio` capped at 20 so that gradients stay finite."""
     return log_ratio.clamp_max(20).exp()

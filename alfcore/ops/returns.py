@@ -29,7 +29,19 @@ def td_lambda_return(
     gamma: Scalar,
     td_lambda: Scalar,
 ) -> Tensor:
-    """G[t] = r[t+1] + gamma d[t+1] ((1 - lambda) V[t+1] + lambda G[t+1]) (Sutton 1988)."""
+    """Return the TD(lambda) target of each step of a sequence (Sutton 1988).
+
+    G[t] = r[t+1] + gamma d[t+1] ((1 - lambda) V[t+1] + lambda G[t+1]). On LAST steps and in the
+    final row, G is V. The result has the shape of `values`, and no gradient.
+
+    Args:
+        rewards: `TimeStep.reward`, `[T, B]` or `[T, B, R]`. Row t results from the action at t - 1.
+        values: The value of each step's observation, shaped like `rewards`.
+        step_types: `TimeStep.step_type`, `[T, B]`. No return reaches past a LAST step.
+        discounts: `TimeStep.discount`, `[T, B]`, which is 0 where an episode terminated.
+        gamma: The discount factor.
+        td_lambda: From 0 for the one-step target to 1 for the Monte Carlo return.
+    """
     valid, reward, discount = _transitions(rewards, values, step_types, discounts, gamma)
     bias = torch.where(valid, reward + discount * (1 - td_lambda) * _next(values), values)
     return _solve_backwards(bias, gain=valid * discount * td_lambda)
@@ -38,7 +50,11 @@ def td_lambda_return(
 def discounted_return(
     rewards: Tensor, values: Tensor, step_types: Tensor, discounts: Tensor, gamma: Scalar
 ) -> Tensor:
-    """G[t] = r[t+1] + gamma d[t+1] G[t+1], from the value where the episode or the data ends."""
+    """Return the Monte Carlo return of each step: G[t] = r[t+1] + gamma d[t+1] G[t+1].
+
+    It bootstraps from `values` where an episode is truncated or the data ends. The arguments and
+    the result are those of `td_lambda_return` with a lambda of 1: `[T, B]`, without gradient.
+    """
     return td_lambda_return(rewards, values, step_types, discounts, gamma, 1.0)
 
 
@@ -51,7 +67,27 @@ def generalized_advantage(
     gamma: Scalar,
     gae_lambda: Scalar,
 ) -> Tensor:
-    """A[t] = G_lambda[t] - V[t] (Schulman et al. 2016)."""
+    """Return the generalised advantage estimate (GAE) of each step (Schulman et al. 2016).
+
+    A[t] is the TD(lambda) return minus V[t], and is 0 on LAST steps and in the final row. The
+    result has the shape of `values`, and no gradient.
+
+    Args:
+        rewards: `TimeStep.reward`, `[T, B]` or `[T, B, R]`. Row t results from the action at t - 1.
+        values: The value of each step's observation, shaped like `rewards`.
+        step_types: `TimeStep.step_type`, `[T, B]`. No estimate reaches past a LAST step.
+        discounts: `TimeStep.discount`, `[T, B]`, which is 0 where an episode terminated.
+        gamma: The discount factor.
+        gae_lambda: From 0 for the one-step TD error to 1 for the Monte Carlo advantage.
+
+    Example:
+        >>> import torch
+        >>> from alfcore.ops import generalized_advantage
+        >>> rewards, values = torch.tensor([[0.0], [1.0], [1.0]]), torch.zeros(3, 1)
+        >>> step_types, discounts = torch.tensor([[0], [1], [2]]), torch.tensor([[1], [1], [0]])
+        >>> generalized_advantage(rewards, values, step_types, discounts, 1.0, 0.5).tolist()
+        [[1.5], [1.0], [0.0]]
+    """
     return td_lambda_return(rewards, values, step_types, discounts, gamma, gae_lambda) - values
 
 
@@ -64,9 +100,12 @@ def n_step_return(
     gamma: Scalar,
     n_step: int = 1,
 ) -> Tensor:
-    """`n_step` discounted rewards and the value after; fewer where the episode or data ends."""
-    if n_step < 1:
-        raise ValueError(f"n_step must be at least 1, but got {n_step}.")
+    """Return each step's n-step target: `n_step` discounted rewards, plus the value after them.
+
+    Fewer rewards are summed where the episode or the data ends. The other arguments and the result
+    are as in `td_lambda_return`: `[T, B]`, without gradient.
+    """
+    _require_steps(n_step)
     valid, reward, discount = _transitions(rewards, values, step_types, discounts, gamma)
     target = values
     for _ in range(n_step):
@@ -77,7 +116,15 @@ def n_step_return(
 def n_step_transitions(
     rewards: Tensor, step_types: Tensor, discounts: Tensor, gamma: Scalar, n_step: int = 1
 ) -> tuple[Tensor, Tensor, Tensor]:
-    """The parts of `n_step_return`, which is reward + discount V[row], for when V is costly."""
+    """Return the parts of the n-step target that need no values, for when values are costly.
+
+    The arguments are as in `td_lambda_return`, with scalar rewards. The result is
+    `(reward, discount, row)`, each `[T, B]`, and the target is
+    `reward + discount * values.gather(0, row)`.
+    """
+    _require_steps(n_step)
+    if rewards.ndim != 2:
+        raise ValueError(f"The rewards must be [T, B], but have shape {tuple(rewards.shape)}.")
     valid, reward, discount = _transitions(rewards, rewards, step_types, discounts, gamma)
     own = torch.arange(len(rewards), device=rewards.device)[:, None].expand_as(rewards)
     total, factor, row = torch.zeros_like(rewards), torch.ones_like(rewards), own
@@ -99,10 +146,11 @@ def soft_return(
     temperature: Scalar,
     ensemble: Literal["min", "mean"] | None = None,
 ) -> Tensor:
-    """The entropy-regularised return: G[t] = r[t+1] + c H[t] + gamma d[t+1] G[t+1].
+    """Return the entropy-regularised return: G[t] = r[t+1] + temperature H[t] + gamma d G[t+1].
 
-    `entropies[t]` is that of the policy at `t`. With `ensemble`, `values` has one more, last
-    dimension of members, which is reduced that way.
+    `entropies` holds the policy's entropy H at each step, shaped like `rewards`. With `ensemble`,
+    `values` has a last dimension of members, which is reduced by "min" or "mean". The other
+    arguments and the result are as in `td_lambda_return`: `[T, B]`, without gradient.
     """
     if ensemble is not None:
         if ensemble not in ("min", "mean"):
@@ -114,7 +162,13 @@ def soft_return(
 
 
 def running_sum(terms: Tensor, gains: Tensor) -> Tensor:
-    """x[t] = terms[t] + gains[t] x[t-1], where the first gain is 0."""
+    """Return the discounted cumulative sum over time: x[t] = terms[t] + gains[t] x[t-1].
+
+    Args:
+        terms: The values to add up, `[T, ...]`. The result has the same shape.
+        gains: The factor on the sum so far, `[T, ...]`, where 0 restarts it. `gains[0]` is unused.
+    """
+    gains = torch.cat([torch.zeros_like(gains[:1]), gains[1:]])
     return _solve_backwards(terms.flip(0), gains.flip(0)).flip(0)
 
 
@@ -145,6 +199,11 @@ def _solve_backwards(bias: Tensor, gain: Tensor) -> Tensor:
     return bias
 
 
+def _require_steps(n_step: int) -> None:
+    if n_step < 1:
+        raise ValueError(f"n_step must be at least 1, but got {n_step}.")
+
+
 def _require_shape(shape: torch.Size, **tensors: Tensor) -> None:
     for name, tensor in tensors.items():
         if tensor.shape != shape:
@@ -156,7 +215,13 @@ def _require_shape(shape: torch.Size, **tensors: Tensor) -> None:
 def scalar_reward(
     rewards: Tensor, batch_ndim: int, weights: Sequence[float] | None = None
 ) -> Tensor:
-    """The weighted sum of a vector reward's parts, which follow the batch dimensions."""
+    """Return the weighted sum of a vector reward's components, `[*batch]`.
+
+    Args:
+        rewards: `[*batch, ...]`. A scalar reward without weights is returned as it is.
+        batch_ndim: The number of batch dimensions.
+        weights: One weight for each component. By default all are 1.
+    """
     if rewards.ndim == batch_ndim and weights is None:
         return rewards
     parts = rewards.reshape(*rewards.shape[:batch_ndim], -1)

@@ -9,7 +9,11 @@ from torch import Tensor
 
 
 def masked_mean(values: Tensor, valid: Tensor) -> Tensor:
-    """The mean of the valid entries. What the others hold, even NaN, has no effect."""
+    """Return the mean of `values`, `[*batch, ...]`, over the entries where `valid` is true.
+
+    `valid` is `[*batch]`, and those dimensions are reduced. Invalid entries have no effect, even if
+    they are NaN. With no valid entry the mean is 0.
+    """
     if values.shape[: valid.ndim] != valid.shape:
         raise ValueError(
             f"values has shape {tuple(values.shape)}, which does not start with that of valid, "
@@ -26,6 +30,6 @@ def masked_moments(values: Tensor, valid: Tensor) -> tuple[Tensor, Tensor]:
 
 
 def standardize(values: Tensor, valid: Tensor) -> Tensor:
-    """`values` shifted and scaled so that the valid entries have mean 0 and variance 1."""
+    """Shift and scale `values` to mean 0 and variance 1 over the entries where `valid` is true."""
     mean, variance = masked_moments(values, valid)
     return (values - mean) / (variance.sqrt() + 1e-8)

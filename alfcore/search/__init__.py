@@ -1,6 +1,6 @@
 """Planning over a model that is given as a callback."""
 
-from alfcore.search.candidates import AllActions, sample_candidates
+from alfcore.search.candidates import AllActions, logits_of_draws, sample_candidates
 from alfcore.search.drawing import to_dot, to_text
 from alfcore.search.optimizers import CEM, MPPI, ActionOptimizer, RandomSearch
 from alfcore.search.planning import Plan, Planner
@@ -24,6 +24,7 @@ __all__ = [
     "SearchResult",
     "Selection",
     "Tree",
+    "logits_of_draws",
     "mcts",
     "sample_candidates",
     "to_dot",

@@ -22,7 +22,10 @@ def count_actions(action_spec: Nest) -> float:
 
 
 class AllActions(nn.Module):
-    """Numbers the actions of a discrete nest from 0 to `count - 1`, the last element fastest."""
+    """Enumerates the actions of a nest of bounded discrete specs, from 0 to `count - 1`.
+
+    The last element varies fastest. `observation_spec` is needed to find the action masks.
+    """
 
     _choices: Tensor
     _minima: Tensor
@@ -42,7 +45,7 @@ class AllActions(nn.Module):
         self.register_buffer("_minima", torch.tensor(np.concatenate(minima)).long(), False)
 
     def forward(self, numbers: Tensor) -> Nest:
-        """The actions with these numbers."""
+        """Return the nest of actions, `[..., *shape]`, that have the given numbers, `[...]`."""
         parts = (self._choices[numbers] + self._minima).split(self._widths, -1)
         leaves = (
             part.reshape((*numbers.shape, *spec.shape)).to(spec.dtype)
@@ -51,7 +54,7 @@ class AllActions(nn.Module):
         return nest.pack_sequence_as(self._spec, leaves)
 
     def log_probs(self, distributions: Nest) -> Tensor:
-        """Those of all actions under a nest of distributions, `[..., count]`."""
+        """Return each action's log-probability under a nest of distributions, `[..., count]`."""
         first, *others = nest.flatten(distributions)
         if isinstance(first, Categorical) and not (others or first.event_shape):
             return first.log_probs
@@ -60,7 +63,7 @@ class AllActions(nn.Module):
         return compute_log_probability(distributions, self(numbers)).movedim(0, -1)
 
     def legal(self, observation: Nest) -> Tensor | tuple[()]:
-        """Which the observation's masks allow, `[..., count]`. It is `()` if there are no masks."""
+        """Return which actions the observation allows, `[..., count]`, or `()` without a mask."""
         legal: Tensor | None = None
         choices = self._choices.split(self._widths, -1)
         for mask, spec, own in zip(self._masks(observation), self._specs, choices, strict=True):
@@ -72,16 +75,21 @@ class AllActions(nn.Module):
 
 
 def sample_candidates(distributions: Nest, count: int) -> tuple[Nest, Tensor]:
-    """Draw `count` actions for each of B nodes (Hubert et al. 2021).
+    """Draw `count` candidate actions for each of B search nodes (Hubert et al. 2021).
 
-    Returns a node's `actions`, `[B, count, ...]`, and its `prior_logits`, `[B, count]`.
+    `distributions` is a nest with batch shape `[B]`. The result is the `actions` of a `Node`,
+    `[B, count, ...]`, and its `prior_logits`, `[B, count]`.
     """
     actions = nest.map_structure(lambda p: p.sample((count,)).transpose(0, 1), distributions)
     return actions, logits_of_draws(actions)
 
 
 def logits_of_draws(actions: Nest) -> Tensor:
-    """Each draw weighs the same, and an action that repeats gets it all at its first place."""
+    """Return the prior logits, `[B, K]`, of K sampled actions, a nest of `[B, K, ...]`.
+
+    The first occurrence of an action gets the log of how often it was drawn. Its repeats get -inf,
+    so that a search gives each distinct action one edge.
+    """
     flat = [leaf.reshape(*leaf.shape[:2], -1) for leaf in nest.flatten(actions)]
     same = torch.stack([(leaf[:, :, None] == leaf[:, None]).all(-1) for leaf in flat]).all(0)
     return (same.sum(-1) * ~same.tril(-1).any(-1)).log()

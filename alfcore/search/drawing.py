@@ -10,12 +10,12 @@ from alfcore.search.tree import Edge, Tree
 
 
 def to_text(tree: Tree, row: int = 0, depth: int = 2) -> str:
-    """One line for each edge, indented by its depth."""
+    """Return the visited edges of tree number `row` as indented lines, `depth` levels deep."""
     return "\n".join("  " * level + _label(edge) for level, _, edge in _walk(tree, row, depth))
 
 
 def to_dot(tree: Tree, row: int = 0, depth: int = 2) -> str:
-    """A graph in the language of Graphviz."""
+    """Return the visited edges of tree number `row` as Graphviz source, `depth` levels deep."""
     lines = ["digraph {", "  node [shape=box]", '  0 [label="root"]']
     for _, parent, edge in _walk(tree, row, depth):
         lines += [f"  {edge.child} [label={json.dumps(_label(edge), ensure_ascii=False)}]"]

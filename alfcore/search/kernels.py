@@ -3,8 +3,9 @@
 import math
 from typing import Any, TypeAlias
 
-import numba
 import numpy as np
+
+from alfcore.jit import jit
 
 Array: TypeAlias = Any
 Sigma: TypeAlias = tuple[float, float, float]
@@ -13,7 +14,7 @@ Sigma: TypeAlias = tuple[float, float, float]
 NODE = np.dtype(
     [
         ("estimate", "f8"),  # the model's value, for the player to move
-        ("total", "f8"),  # that, and the return of each simulation that has passed through
+        ("total", "f8"),  # the estimate plus the return of each simulation through the node
         ("visits", "i4"),
         ("player", "i4"),
         ("parent", "i4"),
@@ -34,7 +35,7 @@ EDGE = np.dtype(
 FAULTS = ("a value or reward that is not finite", "NaN or +inf prior_logits", "no legal action")
 
 
-@numba.njit(cache=True)
+@jit()
 def attach(
     nodes: Array,
     edges: Array,
@@ -69,7 +70,7 @@ def attach(
     return -1
 
 
-@numba.njit(cache=True)
+@jit()
 def _set_priors(edges: Array, logits: Array, legal: Array) -> int:
     highest, total = -math.inf, 0.0
     for a in range(len(edges)):
@@ -87,7 +88,7 @@ def _set_priors(edges: Array, logits: Array, legal: Array) -> int:
     return 0
 
 
-@numba.njit(cache=True)
+@jit()
 def back_up(
     nodes: Array, edges: Array, extremes: Array, parents: Array, chosen: Array, gamma: float
 ) -> None:
@@ -111,7 +112,7 @@ def back_up(
             index, node = node.parent, parent
 
 
-@numba.njit(cache=True)
+@jit()
 def descend_by_puct(
     nodes: Array, edges: Array, bounds: Array, c_init: float, c_base: float
 ) -> tuple[Array, Array]:
@@ -133,7 +134,7 @@ def descend_by_puct(
     return parents, chosen
 
 
-@numba.njit(cache=True)
+@jit()
 def descend_by_gumbel(
     nodes: Array, edges: Array, noise: Array, due: Array, sigma: Sigma
 ) -> tuple[Array, Array]:
@@ -158,7 +159,7 @@ def descend_by_gumbel(
     return parents, chosen
 
 
-@numba.njit(cache=True)
+@jit()
 def root_bonuses(nodes: Array, edges: Array, sigma: Sigma) -> Array:
     bonuses = np.zeros((len(nodes), edges.shape[2]))
     for b in range(len(nodes)):
@@ -166,7 +167,7 @@ def root_bonuses(nodes: Array, edges: Array, sigma: Sigma) -> Array:
     return bonuses
 
 
-@numba.njit(cache=True, inline="always")
+@jit(inline="always")
 def _set_bonus(bonus: Array, node: Any, edges: Array, sigma: Sigma) -> None:
     """sigma(completed Q) of Danihelka et al. (2022), less its maximum."""
     c_visit, c_scale, least_range = sigma
@@ -186,7 +187,7 @@ def _set_bonus(bonus: Array, node: Any, edges: Array, sigma: Sigma) -> None:
         bonus[a] = (bonus[a] - high) * scale
 
 
-@numba.njit(cache=True, inline="always")
+@jit(inline="always")
 def _improve(bonus: Array, edges: Array) -> None:
     """Turn the bonuses into softmax(log prior + bonus)."""
     total = 1e-300

@@ -22,12 +22,17 @@ Objective: TypeAlias = Callable[[Nest], Tensor]
 
 @dataclass(frozen=True)
 class ActionOptimizer(abc.ABC):
-    """Finds the action that an objective values most, for each row of a batch."""
+    """The base of sampling optimisers, which maximise a function of continuous actions.
+
+    A subclass is a frozen dataclass that defines `maximize`.
+
+    Args:
+        samples: The number of candidates in each round.
+        chunk: The most candidates that the objective gets in one call, which bounds its memory.
+    """
 
     samples: Count = 64
-    """The candidates of a round."""
     chunk: Count | None = None
-    """The most candidates that the objective gets at a time, which bounds its memory."""
 
     def __post_init__(self) -> None:
         vars(self).update(resolve_options(type(self), vars(self)))
@@ -36,7 +41,14 @@ class ActionOptimizer(abc.ABC):
     def __call__(
         self, objective: Objective, spec: Nest, batch_size: Dims, device: Device = None
     ) -> tuple[Nest, Tensor]:
-        """The best action that it finds, `[*batch, ...]`, and its value, `[*batch]`."""
+        """Return the best action found, `[*batch, ...]`, and its value, `[*batch]`.
+
+        Args:
+            objective: Maps K candidate actions, a nest of `[K, *batch, ...]`, to `[K, *batch]`.
+            spec: The action's specs, all floats with finite bounds.
+            batch_size: The batch dimensions. Each row is a separate problem.
+            device: Where the candidates are created.
+        """
         batch, specs = as_shape(batch_size), nest.flatten(spec)
         for path, leaf in nest.flatten_with_path(spec):
             if require_finite_bounds(leaf, f"Optimising {join_path('action', path)}").is_discrete:
@@ -54,7 +66,7 @@ class ActionOptimizer(abc.ABC):
         return actions(point), value
 
     def search(self, objective: Objective, points: Tensor) -> tuple[Tensor, Tensor]:
-        """`maximize`, with the objective called in chunks. A NaN counts as the worst value."""
+        """Run `maximize` from `points`, calling `objective` in chunks and ranking NaN last."""
 
         def score(points: Tensor) -> Tensor:
             values = torch.cat(list(map(objective, points.split(self.chunk or len(points)))))
@@ -69,12 +81,15 @@ class ActionOptimizer(abc.ABC):
 
     @abc.abstractmethod
     def maximize(self, score: Callable[[Tensor], Tensor], points: Tensor) -> tuple[Tensor, Tensor]:
-        """The best point from -1 to 1 and its score, given the first ones, `[K, *batch, D]`."""
+        """Return the best point in [-1, 1], `[*batch, D]`, and its score, `[*batch]`.
+
+        `points` are the first candidates, `[K, *batch, D]`. `score` maps those to `[K, *batch]`.
+        """
 
 
 @dataclass(frozen=True)
 class RandomSearch(ActionOptimizer):
-    """The best of some uniform draws."""
+    """Random search: scores `samples` uniform candidates, `chunk` at a time, and keeps the best."""
 
     samples: Count = 16
 
@@ -85,9 +100,25 @@ class RandomSearch(ActionOptimizer):
 
 @dataclass(frozen=True)
 class CEM(ActionOptimizer):
-    """The cross-entropy method (Rubinstein 1999): it draws again from a normal fitted to the best.
+    """The cross-entropy method (Rubinstein 1999), which resamples around the best candidates.
 
     The elites of a round compete in the next, so the result is the best point ever seen.
+
+    Args:
+        samples: The number of candidates in each round.
+        chunk: The most candidates that the objective gets in one call.
+        elites: How many of the best candidates the next round's normal distribution is fitted to.
+        refits: The number of rounds after the first.
+        covariance: The form of that normal's covariance.
+
+    Example:
+        >>> import torch
+        >>> from alfcore.search import CEM
+        >>> from alfcore.specs import BoundedTensorSpec
+        >>> _ = torch.manual_seed(0)
+        >>> action, value = CEM()(lambda x: -(x - 0.3).abs(), BoundedTensorSpec(()), batch_size=1)
+        >>> round(action.item(), 2)
+        0.3
     """
 
     elites: Count = 6
@@ -117,13 +148,19 @@ class CEM(ActionOptimizer):
 
 @dataclass(frozen=True)
 class MPPI(ActionOptimizer):
-    """Model predictive path integral control (Williams et al. 2017): a mean, weighted by value."""
+    """Model predictive path integral control (Williams et al. 2017): a value-weighted mean.
+
+    Args:
+        samples: The number of candidates in each round.
+        chunk: The most candidates that the objective gets in one call.
+        refits: The number of rounds after the first.
+        temperature: The weights are softmax(value / temperature), with standardised values.
+        noise: The standard deviation of new candidates around the mean, in half ranges.
+    """
 
     refits: Whole = 2
     temperature: Positive = 0.2
-    """The weights are softmax(value / temperature), with values in units of their deviation."""
     noise: Positive = 0.3
-    """The deviation of new draws around the mean, in units of half the range."""
 
     def maximize(self, score: Callable[[Tensor], Tensor], points: Tensor) -> tuple[Tensor, Tensor]:
         mean = self._mean(points, score(points))

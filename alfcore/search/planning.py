@@ -17,21 +17,24 @@ from alfcore.search.optimizers import CEM, ActionOptimizer
 from alfcore.specs import ActionMasks, TensorSpec, scale_to_spec
 from alfcore.specs.values import require_finite_bounds
 
-# The first candidates lie around the guess, and change slowly: jitter would average out.
+# The first candidates are the guess plus noise that is smooth in time, as white noise cancels out.
 _SPREAD, _CORRELATION = 0.8, 0.8
 # Scores that reached the bound would tie, and the first of them would always win.
 _SCORE_SPREAD = 0.3
 
 
 class Plan(NamedTuple):
-    """The best sequence of actions that a `Planner` found."""
+    """The best sequence of actions that a `Planner` found.
+
+    Attributes:
+        action: The first action, `[B, ...]`.
+        value: The discounted return of the whole plan, `[B]`.
+        guess: The rest of the plan, `[B, horizon, D]`, to warm-start the next call.
+    """
 
     action: Nest
-    """The first one, `[B, ...]`."""
     value: Tensor
-    """The discounted return of the whole plan, `[B]`."""
     guess: Tensor
-    """The rest of the plan, for the next call to start from."""
 
 
 class _Follower(Core):
@@ -45,12 +48,12 @@ class _Follower(Core):
         self._masks = ActionMasks(model.observation_spec, model.action_spec)
 
     def spread(self) -> Tensor:
-        """How far the first candidates stray in each number of a step."""
+        """The standard deviation of the first candidates, for each number that encodes a step."""
         each = torch.tensor([_SCORE_SPREAD if s.is_discrete else _SPREAD for s in self._specs])
         return each.repeat_interleave(torch.tensor(list(map(math.prod, self._shapes))))
 
     def action(self, state: Nest, point: Tensor) -> Nest:
-        """A continuous element is one number from -1 to 1; a choice, the highest that is legal."""
+        """Decode a point: floats are scaled from [-1, 1], and the best legal choice is taken."""
         masks = self._masks(self.model.observe(state) if self._masks else None)
         parts = point.split([math.prod(shape) for shape in self._shapes], -1)
         leaves = [
@@ -70,15 +73,15 @@ class _Follower(Core):
 
 
 class Planner(nn.Module):
-    """Plans for B states at once. `RandomSearch` makes it random shooting.
+    """Optimises an open-loop sequence of actions in a model, for B states at once.
 
     Args:
-        model: A functional environment for one player, true or learned.
-        horizon: The steps of a plan.
-        action_optimizer: `CEM`, `MPPI` or `RandomSearch`.
+        model: A single-player functional environment, true or learned.
+        horizon: The number of steps in a plan.
+        action_optimizer: `CEM`, `MPPI`, or `RandomSearch` for random shooting.
         gamma: The discount factor.
-        particles: A plan's value is the mean of this many tries, in successive rows of the batch.
-        reward_weights: Weighs the parts of a vector reward. By default they are added.
+        particles: A plan's value is the mean of this many rollouts, in successive batch rows.
+        reward_weights: The weights of a vector reward's components. By default all are 1.
     """
 
     @checked
@@ -112,7 +115,7 @@ class Planner(nn.Module):
 
     @torch.no_grad()
     def forward(self, state: Nest, guess: Tensor | None = None) -> Plan:
-        """From `[B, ...]` states, and the `guess` of the plan before or zeros."""
+        """Return a `Plan` for model states, `[B, ...]`, warm-started from an earlier `guess`."""
         size, shape, device = (
             len(nest.flatten(state)[0]),
             self.guess_spec.shape,

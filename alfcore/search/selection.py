@@ -1,4 +1,4 @@
-"""Rules for where a simulation goes, and for what a finished search says."""
+"""Selection rules: which edge a simulation follows, and which action a finished search picks."""
 
 import abc
 import functools
@@ -16,38 +16,44 @@ from alfcore.search.tree import Leaves, Tree
 
 
 class Selection(abc.ABC):
-    """A rule for walking the tree and choosing at its root. Subclass it as a dataclass."""
+    """The base of the rules by which `mcts` descends a tree, which are written as dataclasses."""
 
     def __post_init__(self) -> None:
         vars(self).update(resolve_options(type(self), vars(self)))
 
     @abc.abstractmethod
     def explore(self, tree: Tree, *, noisy: bool) -> None:
-        """Prepare the root, before the first simulation. All noise comes from torch."""
+        """Prepare the roots before the first simulation, with noise drawn from torch if `noisy`."""
 
     @abc.abstractmethod
     def select(self, tree: Tree) -> Leaves:
-        """Walk down every tree."""
+        """Descend from the root of every tree, and return the edges at which the descents end."""
 
     @abc.abstractmethod
     def decide(self, tree: Tree) -> tuple[Tensor, Tensor]:
-        """The best edge of the root, `[B]`, and the improved policy over its edges, `[B, A]`."""
+        """Return each root's best edge, `[B]`, and the improved policy over its edges, `[B, A]`."""
 
 
 @dataclass(frozen=True)
 class PUCT(Selection):
-    """Q + P sqrt(N) / (n + 1) (c_init + log((N + c_base + 1) / c_base)).
+    """The selection rule of AlphaZero and MuZero (Schrittwieser et al. 2020).
 
-    As in Schrittwieser et al. (2020), Q is scaled to 0..1. That of an edge with no visit is its
-    node's mean value.
+    It follows the edge with the highest Q + P sqrt(N) / (n + 1) (c_init + log((N + c_base + 1) /
+    c_base)), where P is the prior, and N and n are the visits of the node and the edge. Q is scaled
+    to [0, 1]. An unvisited edge takes its node's mean value as Q.
+
+    Args:
+        c_init: The weight of the prior against Q.
+        c_base: The number of visits over which that weight grows.
+        bounds: The lowest and the highest return. By default, the extremes that each tree has seen.
+        noise_weight: The share of Dirichlet noise in the root's prior, when exploring.
+        noise_alpha: The concentration of that noise.
     """
 
     c_init: NonNegative = 1.25
     c_base: Positive = 19652.0
     bounds: Sequence[float] | None = None
-    """The lowest and the highest return. By default, those that each tree has seen."""
     noise_weight: Fraction = 0.25
-    """The share of Dirichlet noise in the root's prior."""
     noise_alpha: Positive = 0.3
 
     def __post_init__(self) -> None:
@@ -76,18 +82,22 @@ class PUCT(Selection):
 
 @dataclass(frozen=True)
 class Gumbel(Selection):
-    """Sequential halving among root edges drawn without replacement (Danihelka et al. 2022).
+    """The selection rule of Gumbel MuZero, for few simulations (Danihelka et al. 2022).
 
-    It improves on the prior however few the simulations are.
+    It samples root edges without replacement, and narrows them down by sequential halving.
+
+    Args:
+        considered: How many of the root's edges enter the first round.
+        c_visit: Q, scaled to [0, 1] within its node, is added to the prior logit with the weight
+            (c_visit + the visits of the most visited edge) * c_scale.
+        c_scale: The other factor of that weight.
+        least_range: Q-values that lie closer together than this are not stretched to fill [0, 1].
     """
 
     considered: Count = 16
-    """The root's edges that enter the first round."""
     c_visit: NonNegative = 50.0
     c_scale: NonNegative = 0.1
-    """Q, scaled to 0..1 within its node, counts (c_visit + most visits) c_scale as a logit."""
     least_range: Positive = 1e-8
-    """Q-values that lie closer together than this are not stretched to fill 0..1."""
 
     def explore(self, tree: Tree, *, noisy: bool) -> None:
         logits = tree.root("prior").log()
@@ -119,7 +129,7 @@ def gumbel_like(logits: Tensor) -> Tensor:
 
 @functools.cache
 def _halving(count: int, simulations: int) -> np.ndarray:
-    """For each simulation, the visits that the edge whose turn it is has had so far."""
+    """For each simulation, the visit count that a root edge must have to be chosen."""
     rounds, visits = max(math.ceil(math.log2(max(count, 1))), 1), 0
     due: list[int] = []
     while len(due) < simulations:

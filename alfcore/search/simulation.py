@@ -18,14 +18,18 @@ Model: TypeAlias = Callable[[Nest, Nest], Node]
 
 
 class SearchResult(NamedTuple):
-    """What `mcts` chose at each root, and the tree that it grew."""
+    """What `mcts` chose at each root, and the trees that it grew.
+
+    Attributes:
+        action: The chosen action, `[B, ...]`.
+        policy: The improved policy over the root's edges, `[B, A]`. All 0 for a terminated root.
+        value: The Q-value of the best edge, `[B]`.
+        tree: The search trees, for inspection.
+    """
 
     action: Nest
-    """`[B, ...]`."""
     policy: Tensor
-    """`[B, A]`, the improved policy over the root's edges. All 0 for a terminated root."""
     value: Tensor
-    """`[B]`, the Q of the best edge."""
     tree: Tree
 
 
@@ -40,16 +44,26 @@ def mcts(
     explore: bool = False,
     temperature: float = 0.0,
 ) -> SearchResult:
-    """Search B positions at once. Each simulation calls `model` once, for all of them.
+    """Run Monte Carlo tree search from B positions at once, and return a `SearchResult`.
 
     Args:
-        root: The positions.
-        model: It is never called on a terminated position, unless that is a root.
-        simulations: For each tree.
-        selection: `PUCT`, `Gumbel`, or a rule of your own.
+        root: The positions to search from.
+        model: Maps states and actions, `[B, ...]`, to the `Node` that follows. It is called once in
+            each simulation, and never on a terminated position unless that is a root.
+        simulations: The number of simulations in each tree.
+        selection: `PUCT`, `Gumbel`, or your own `Selection`.
         gamma: The discount factor.
-        explore: Add the rule's noise at the root.
+        explore: Add the selection rule's noise at the root.
         temperature: Above 0, draw the action in proportion to policy^(1 / temperature).
+
+    Example:
+        >>> import torch
+        >>> from alfcore.search import Node, mcts
+        >>> root = Node(state=torch.zeros(1), prior_logits=torch.zeros(1, 3), value=torch.zeros(1))
+        >>> def model(state, action):  # only action 2 is rewarded
+        ...     return root._replace(reward=(action == 2).float(), terminated=torch.tensor([True]))
+        >>> mcts(root, model, simulations=16).action
+        tensor([2])
     """
     temperature = check_option("temperature", temperature, NonNegative)
     simulations = check_option("simulations", simulations, Count)
@@ -64,7 +78,7 @@ def mcts(
     value = torch.from_numpy(best["total"] / np.maximum(best["visits"], 1))
     if temperature:
         edge = (policy.log() + temperature * gumbel_like(policy)).argmax(1)
-    if isinstance(root.terminated, Tensor):  # it has no edges, but may still have a mask
+    if isinstance(root.terminated, Tensor):  # a terminated root has no edges, but may have a mask
         logits = root.prior_logits
         if isinstance(root.legal, Tensor):
             logits = logits.masked_fill(~root.legal.bool(), -math.inf)

@@ -12,50 +12,57 @@ from alfcore.nest.structure import join_path, packer
 
 
 class Node(NamedTuple):
-    """What a model says of B positions, each with A edges to choose from."""
+    """A model's output for B positions in a tree search, each with A edges to choose from.
+
+    Attributes:
+        state: Any nest of `[B, ...]`. The search passes it back to the model with an action.
+        prior_logits: The policy's logits, `[B, A]`. An edge whose prior is 0 is never taken.
+        value: The estimated value for the player to move, `[B]`.
+        reward: The reward of the move that led here, for its player, `[B]`. By default 0.
+        legal: True where an edge may be taken, `[B, A]`. By default all may.
+        terminated: True where the episode is over, `[B]`. Such a position has value 0 and no edges.
+        player: Who is to move, `[B]`. Values change sign where the player changes.
+        actions: The action of each edge, a nest of `[B, A, ...]`. By default, the edge's number.
+    """
 
     state: Nest
-    """Any nest of `[B, ...]`. The model gets it back, with an action."""
     prior_logits: Tensor
-    """`[B, A]`. An edge whose prior is 0 is never taken."""
     value: Tensor
-    """`[B]`, for the player to move."""
     reward: Any = ()
-    """`[B]`, of the move that led here, for the player who made it. By default 0."""
     legal: Any = ()
-    """`[B, A]`, True where an edge may be taken. By default all may."""
     terminated: Any = ()
-    """`[B]`. Such a position is worth 0, and has no edges."""
     player: Any = ()
-    """`[B]`, who is to move. Values change sign where it changes."""
     actions: Nest = ()
-    """The action of each edge, a nest of `[B, A, ...]`. By default it is the edge's number."""
 
 
 class Leaves(NamedTuple):
-    """For each tree, the edge at which a simulation ends: its child is new, or terminated."""
+    """Where a simulation ends in each tree: a `parent` node and its `edge`, both `[B]` indices."""
 
     parent: np.ndarray
     edge: np.ndarray
 
 
 class Edge(NamedTuple):
-    """One edge of one tree, for inspection."""
+    """The statistics of one edge of one search tree, for inspection.
+
+    `q` is the mean return for the player who takes the edge, and `child` is the number of the node
+    that it leads to. Until the edge is visited they are NaN and `None`.
+    """
 
     action: Nest
     prior: float
     visits: int
     q: float
-    """The mean return for the player who takes it. NaN until it is visited."""
     reward: float
     child: int | None
     terminated: bool
 
 
 class Tree:
-    """B trees that grow together. Node 0 is the root, and node n is that of simulation n.
+    """A batch of B search trees that grow together, as `mcts` builds them.
 
-    The statistics are on the CPU, and the model's states stay on their device.
+    Node 0 is `root`, and simulation n adds node n, up to `simulations`. Returns are discounted by
+    `gamma`. The statistics are on the CPU, and the model's states stay on their device.
     """
 
     def __init__(self, root: Node, simulations: int, gamma: float = 1.0) -> None:
@@ -71,7 +78,7 @@ class Tree:
         self.edges = np.zeros((batch, simulations + 1, width), kernels.EDGE)
         self.noise = np.zeros((batch, width))
         self.plan = np.zeros((0, batch), np.int64)
-        """These two are the selection rule's: one number for each root edge, and for each step."""
+        """The selection rule's scratch space: `noise` by root edge, and `plan` by simulation."""
         self.size = 0
         self._on_cpu = root.prior_logits.is_cpu
         self._offsets = np.arange(batch) * (simulations + 1)
@@ -94,18 +101,18 @@ class Tree:
         """`[B, 2]`, the lowest and the highest Q seen so far."""
 
     def inputs(self, leaves: Leaves) -> tuple[Nest, Nest]:
-        """The state and the action to call the model with, `[B, ...]`."""
+        """Return the states and actions, `[B, ...]`, with which the model expands `leaves`."""
         return self._states.read(self._tensor(leaves.parent + self._offsets)), self.actions(leaves)
 
     def actions(self, leaves: Leaves) -> Nest:
-        """The action of each of these edges."""
+        """Return the action of each edge in `leaves`, `[B, ...]`."""
         if not self._actions.leaves:
             return self._tensor(leaves.edge.copy())
         places = leaves.parent + self._offsets
         return self._actions.read((self._tensor(places), self._tensor(leaves.edge)))
 
     def expand(self, leaves: Leaves, node: Node) -> None:
-        """Write the model's answer into the next node of every tree, below the leaves."""
+        """Add the model's output `node` as the child of each edge in `leaves` that has none."""
         if self.size > self.simulations:
             raise ValueError(f"The tree is full: it was made for {self.simulations} simulations.")
         if self.size == 1:
@@ -124,15 +131,15 @@ class Tree:
         self.size += 1
 
     def back_up(self, leaves: Leaves) -> None:
-        """Add the return through each leaf's child to all edges above it."""
+        """Propagate the value of each leaf's child up to the root, updating visits and returns."""
         self.kernels.back_up(self.nodes, self.edges, self.extremes, *leaves, self.gamma)
 
     def root(self, field: str) -> Tensor:
-        """The "prior", "visits" or "total" return of the root's edges, `[B, A]`, on the CPU."""
+        """Return the root edges' "prior", "visits" or "total" return, `[B, A]`, on the CPU."""
         return torch.from_numpy(self.edges[field][:, 0].copy())
 
     def children(self, row: int = 0, node: int = 0) -> list[Edge]:
-        """The edges of one node that may be taken."""
+        """Return the legal edges of node number `node` in tree number `row`."""
         found = []
         for number, (prior, total, reward, visits, child) in enumerate(
             self.edges[row, node].tolist()
@@ -145,7 +152,7 @@ class Tree:
         return found
 
     def state(self, row: int = 0, node: int = 0) -> Nest:
-        """The model's state at one node, without a batch dimension."""
+        """Return the model's state at one node of tree number `row`, without a batch dimension."""
         return self._states.read((self._offsets[row] + node,))
 
     def _tensor(self, array: np.ndarray) -> Tensor:
@@ -153,7 +160,7 @@ class Tree:
         return tensor if self._on_cpu else tensor.to(self.device)
 
     def _check(self, node: Node, name: str) -> None:
-        """The kernels check no index, and a copy would broadcast in silence."""
+        """Check a node's shapes, as the kernels check no index and a copy would broadcast."""
         if not isinstance(node, Node):
             raise TypeError(f"The model must return a Node, but returned {node!r:.200}.")
         if isinstance(node.player, Tensor) != isinstance(self._root.player, Tensor):

@@ -4,11 +4,17 @@ from alfcore.specs.distribution_spec import (
     DistributionSpec,
     distributions_to_params,
     extract_spec,
+    flatten_params,
+    map_params,
+    params_packer,
     params_to_distributions,
     register_distribution,
     to_distribution_param_spec,
 )
-from alfcore.specs.masks import ActionMasks
+from alfcore.specs.masks import ACTION_MASK, ActionMasks
+from alfcore.specs.padded import PaddedGraph, PaddedSet
+from alfcore.specs.pointers import Pointers, PointerSpec
+from alfcore.specs.ragged import pad_to_spec
 from alfcore.specs.serialization import spec_from_json, spec_to_json
 from alfcore.specs.tensor_spec import BoundedTensorSpec, TensorSpec
 from alfcore.specs.text import encode_text
@@ -21,14 +27,23 @@ from alfcore.specs.values import (
 )
 
 __all__ = [
+    "ACTION_MASK",
     "ActionMasks",
     "BoundedTensorSpec",
     "DistributionSpec",
+    "PaddedGraph",
+    "PaddedSet",
+    "PointerSpec",
+    "Pointers",
     "TensorSpec",
     "clip_to_spec",
     "distributions_to_params",
     "encode_text",
     "extract_spec",
+    "flatten_params",
+    "map_params",
+    "pad_to_spec",
+    "params_packer",
     "params_to_distributions",
     "register_distribution",
     "sample_from_spec",

@@ -29,10 +29,10 @@ def register_distribution(
     parameters: Sequence[str] | Mapping[str, str],
     settings: Sequence[str] = (),
 ) -> None:
-    """Say how to take a distribution class apart and build it again.
+    """Register a distribution class, so that its instances can be stacked, stored and traced.
 
     Args:
-        family: The class.
+        family: The subclass of `torch.distributions.Distribution`.
         parameters: Constructor arguments that are batched tensors or distributions. Each is read
             from the attribute of the same name, or from the one that a mapping gives.
         settings: Constructor arguments that are the same for the whole batch, and hashable.
@@ -84,17 +84,23 @@ class Builder:
 
 @dataclass(frozen=True)
 class DistributionSpec:
-    """Describes a distribution: a builder, and the specs of the parameters that it takes."""
+    """Describes a distribution without its batch dimensions, as a `TensorSpec` does a tensor.
+
+    Args:
+        builder: Builds the distribution from its parameters, given as keyword arguments.
+        input_params_spec: The spec of each parameter, by name.
+    """
 
     builder: Callable[..., td.Distribution]
     input_params_spec: dict[str, Nest]
 
     @classmethod
     def from_distribution(cls, distribution: td.Distribution, from_dim: int = 0) -> Self:
-        """The spec of a distribution whose first `from_dim` dimensions are batch dimensions."""
+        """Return the spec of a distribution, without its first `from_dim` (batch) dimensions."""
         return cls(Builder.of(distribution), extract_spec(_parameters(distribution), from_dim))
 
     def build_distribution(self, input_params: Mapping[str, Nest]) -> td.Distribution:
+        """Return the distribution with the given parameter tensors, a dict by name."""
         return self.builder(**params_to_distributions(dict(input_params), self.input_params_spec))
 
     def __hash__(self) -> int:
@@ -102,7 +108,7 @@ class DistributionSpec:
 
 
 def extract_spec(nests: Nest, from_dim: int = 1) -> Nest:
-    """The specs of a nest of tensors and distributions, without `from_dim` batch dimensions."""
+    """Return the specs of a nest of tensors and distributions, less `from_dim` batch dimensions."""
 
     def extract(path: str, leaf: Any) -> TensorSpec | DistributionSpec:
         if isinstance(leaf, td.Distribution):
@@ -118,7 +124,7 @@ def extract_spec(nests: Nest, from_dim: int = 1) -> Nest:
 
 
 def to_distribution_param_spec(specs: Nest) -> Nest:
-    """Replace each `DistributionSpec` with the specs of its parameters."""
+    """Return the nest with each `DistributionSpec` replaced by a dict of its parameter specs."""
 
     def convert(spec: Any) -> Nest:
         is_distribution = isinstance(spec, DistributionSpec)
@@ -128,7 +134,7 @@ def to_distribution_param_spec(specs: Nest) -> Nest:
 
 
 def distributions_to_params(nests: Nest) -> Nest:
-    """Replace each distribution with the dict of its parameters."""
+    """Return the nest with each distribution replaced by the dict of its parameter tensors."""
 
     def convert(leaf: Any) -> Nest:
         is_distribution = isinstance(leaf, td.Distribution)
@@ -138,7 +144,7 @@ def distributions_to_params(nests: Nest) -> Nest:
 
 
 def params_to_distributions(nests: Nest, specs: Nest) -> Nest:
-    """The inverse of `distributions_to_params`."""
+    """Undo `distributions_to_params`, building a distribution at each `DistributionSpec`."""
 
     def convert(spec: Any, part: Nest) -> Any:
         return spec.build_distribution(part) if isinstance(spec, DistributionSpec) else part
@@ -147,7 +153,10 @@ def params_to_distributions(nests: Nest, specs: Nest) -> Nest:
 
 
 def flatten_params(nests: Nest) -> list[Any]:
-    """`flatten(distributions_to_params(nests))`, fast enough for hot loops."""
+    """Return the leaves of a nest as a list, with each distribution replaced by its parameters.
+
+    The result equals `flatten(distributions_to_params(nests))`. `params_packer` gives the inverse.
+    """
     leaves = nest.flatten(nests)
     if not any(issubclass(kind, td.Distribution) for kind in set(map(type, leaves))):
         return leaves
@@ -161,7 +170,10 @@ def flatten_params(nests: Nest) -> list[Any]:
 
 
 def params_packer(nests: Nest) -> Packer:
-    """The function that undoes `flatten_params` for nests like this one."""
+    """Return a function that undoes `flatten_params` for nests with the structure of `nests`.
+
+    The function takes an iterator over the tensors, and rebuilds the containers and distributions.
+    """
 
     def leaf_packer(leaf: Any) -> Packer:
         if not isinstance(leaf, td.Distribution):
@@ -177,7 +189,11 @@ def params_packer(nests: Nest) -> Packer:
 
 
 def map_params(func: Callable[[Tensor], Tensor], nests: Nest) -> Nest:
-    """Apply `func` to each tensor of a nest, those inside distributions too."""
+    """Return the nest with `func` applied to each tensor, including those inside distributions.
+
+    For example, `map_params(lambda x: x[0], nests)` takes the first row of a batch. The
+    distributions are rebuilt, so their classes must be known to `register_distribution`.
+    """
     flat = [func(leaf) if isinstance(leaf, Tensor) else leaf for leaf in flatten_params(nests)]
     return params_packer(nests)(iter(flat))
 

@@ -11,6 +11,7 @@ from alfcore import nest
 from alfcore.nest import Nest
 from alfcore.nest.fields import is_under
 from alfcore.nest.structure import join_path
+from alfcore.specs.pointers import Pointers
 from alfcore.specs.tensor_spec import BoundedTensorSpec, TensorSpec
 
 ACTION_MASK = "action_mask"
@@ -21,6 +22,11 @@ PLANNER_STATE = "planner_state"
 def is_for_networks(path: str) -> bool:
     """Whether networks read this leaf of an observation by default."""
     return not (is_under(path, ACTION_MASK) or is_under(path, PLANNER_STATE))
+
+
+def has_action_mask(observation_spec: Nest) -> bool:
+    is_dict = isinstance(observation_spec, Mapping)
+    return is_dict and bool(nest.flatten(observation_spec.get(ACTION_MASK, ())))
 
 
 def choices_per_element(spec: BoundedTensorSpec) -> np.ndarray:
@@ -37,7 +43,7 @@ class _Source(NamedTuple):
 
 
 class ActionMasks:
-    """Finds the legal actions in an observation.
+    """Reads the legal-action masks from observations, for the given observation and action specs.
 
     The top-level entry `action_mask` is true (or non-zero) where an action is allowed. It is one
     mask if the action has one discrete leaf, or a nest with masks at the paths of the discrete
@@ -46,12 +52,15 @@ class ActionMasks:
     - `[*shape, num_choices]`, where position 0 stands for the leaf's minimum;
     - one vector that holds each element's choices end to end;
     - a tuple of one vector for each element.
+
+    The mask of a `PointerSpec` leaf also forbids the padding of its set or graph.
     """
 
     def __init__(self, observation_spec: Nest, action_spec: Nest) -> None:
         self._actions = nest.flatten_with_path(action_spec)
         self._sources: list[_Source | None] = [None] * len(self._actions)
-        if not (isinstance(observation_spec, Mapping) and ACTION_MASK in observation_spec):
+        self._pointers = Pointers(observation_spec, action_spec) or None
+        if not has_action_mask(observation_spec):
             return
         masks = nest.flatten_with_path(observation_spec[ACTION_MASK])
         discrete = [
@@ -74,14 +83,22 @@ class ActionMasks:
             self._sources[index] = self._source(index, positions, masks)
 
     def __bool__(self) -> bool:
-        return any(self._sources)
+        return any(self._sources) or self._pointers is not None
 
     def __call__(self, observation: Nest) -> list[Tensor | None]:
-        """For each leaf of the action, booleans `[..., *shape, num_choices]`, or `None`.
+        """Return a list with the mask of each action leaf, or `None` for a leaf without one.
 
-        Entries past the last choice of a smaller element repeat that choice's.
+        A mask is boolean, `[..., *shape, num_choices]`. Where an element has fewer choices than
+        `num_choices`, the surplus entries repeat the entry of its last choice.
         """
-        if not self:
+        masks = self._given(observation)
+        for index, own in enumerate(self._pointers.sets(observation) if self._pointers else ()):
+            if own is not None:
+                masks[index] = own.mask if masks[index] is None else own.mask & masks[index]
+        return masks
+
+    def _given(self, observation: Nest) -> list[Tensor | None]:
+        if not any(self._sources):
             return [None] * len(self._sources)
         leaves = nest.flatten(observation[ACTION_MASK])
 

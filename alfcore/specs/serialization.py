@@ -13,6 +13,8 @@ from alfcore import nest
 from alfcore.nest import Nest
 from alfcore.nest.structure import MAX_DEPTH, children, is_namedtuple, require_depth
 from alfcore.specs.distribution_spec import Builder, DistributionSpec, registered_families
+from alfcore.specs.padded import Padded, PaddedGraph, PaddedSet
+from alfcore.specs.pointers import PointerSpec
 from alfcore.specs.tensor_spec import BoundedTensorSpec, TensorSpec
 
 _VERSION = 1
@@ -21,13 +23,16 @@ _MAX_DEPTH = MAX_DEPTH + 4
 
 
 def spec_to_json(spec: Nest) -> str:
-    """A nest of specs as JSON text."""
+    """Return a nest of specs as JSON text, which `spec_from_json` reads back."""
     require_depth(spec, "The spec", _MAX_DEPTH)
     return json.dumps({"version": _VERSION, "spec": _encode(spec)}, allow_nan=False)
 
 
 def spec_from_json(text: str) -> Nest:
-    """The inverse of `spec_to_json`. A named tuple comes back as one of that name and fields."""
+    """Return the nest of specs that `spec_to_json` wrote, or raise a `ValueError`.
+
+    Nothing is imported, so a named tuple comes back as a new class with the same name and fields.
+    """
     try:
         document = json.loads(text)
         if document["version"] != _VERSION:
@@ -42,6 +47,8 @@ def spec_from_json(text: str) -> Nest:
 def _encode(node: Any) -> Any:
     if isinstance(node, TensorSpec):
         fields = {"shape": node.shape, "dtype": str(node.dtype).removeprefix("torch.")}
+        if isinstance(node, PointerSpec):
+            return {"pointer": node.target, "limit": node.num_choices, "dtype": fields["dtype"]}
         if isinstance(node, BoundedTensorSpec):
             fields["bounds"] = [_quote_infinity(b.tolist()) for b in (node.minimum, node.maximum)]
         return {"tensor": fields}
@@ -54,6 +61,8 @@ def _encode(node: Any) -> Any:
     items = {key: _encode(child) for key, child in children(node).items()}
     if isinstance(node, Mapping):  # as pairs, because JSON would turn integer keys into text
         return {"dict": list(items.items())}
+    if isinstance(node, Padded):
+        return {"set" if isinstance(node, PaddedSet) else "graph": items}
     if is_namedtuple(node):
         return {"namedtuple": type(node).__name__, "fields": list(items.items())}
     if isinstance(node, list | tuple):
@@ -66,13 +75,17 @@ def _encode(node: Any) -> Any:
 def _decode(node: Any) -> Any:
     match node:
         case {"tensor": {"shape": shape, "dtype": str(name), **rest}}:
-            if not isinstance(dtype := vars(torch).get(name), torch.dtype):
-                raise ValueError(f"{name!r} is not a dtype")
+            dtype = _dtype(name)
             if "bounds" not in rest:
                 return TensorSpec(shape, dtype)
             bounds: Any = rest["bounds"]
             kind = float if dtype.is_floating_point else None
             return BoundedTensorSpec(shape, dtype, *(np.array(b, kind) for b in bounds))
+        case {"pointer": target, "limit": int(limit), "dtype": str(name)}:
+            return PointerSpec(target, limit, _dtype(name))
+        case {"set": dict(fields)} | {"graph": dict(fields)}:
+            padded = PaddedSet if "set" in node else PaddedGraph
+            return padded(**{key: _decode(child) for key, child in fields.items()})
         case {"distribution": name, "settings": settings, "parameters": parameters}:
             families = {_family_name(family): family for family in registered_families()}
             if name not in families:
@@ -90,6 +103,12 @@ def _decode(node: Any) -> Any:
         case dict() | list():
             raise ValueError(f"{node} is not a spec or a container")
     return node
+
+
+def _dtype(name: str) -> torch.dtype:
+    if not isinstance(dtype := vars(torch).get(name), torch.dtype):
+        raise ValueError(f"{name!r} is not a dtype")
+    return dtype
 
 
 def _family_name(family: type) -> str:

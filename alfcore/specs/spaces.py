@@ -2,7 +2,7 @@
 
 import inspect
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 import torch
@@ -12,16 +12,23 @@ from alfcore import nest
 from alfcore.nest import Nest
 from alfcore.nest.fields import keys_along
 from alfcore.nest.structure import children, join_path, require_depth
+from alfcore.options import Count, check_option
 from alfcore.specs.masks import choices_per_element
+from alfcore.specs.padded import Padded, PaddedGraph, PaddedSet, padded_parts
+from alfcore.specs.pointers import Pointers, PointerSpec
 from alfcore.specs.tensor_spec import BoundedTensorSpec, TensorSpec, numpy_dtype
 from alfcore.specs.text import TEXT_SPEC
 
 # torch has next to no operations on unsigned types wider than a byte.
 _SIGNED = {"uint16": np.int32, "uint32": np.int64, "uint64": np.int64}
+_EDGES_PER_NODE = 8
+
+Limits: TypeAlias = Count | Mapping[str, int] | None
+"""The most items or nodes of all Sequence and Graph spaces, or of each by its path."""
 
 
 def tensor_spec_from_gym_space(space: Space[Any], *, drop: Sequence[str] = ()) -> Nest:
-    """The nest of specs that describes a space. Floats become float32.
+    """Return the nest of specs that describes a Gymnasium space, with all floats as float32.
 
     float64 bounds are rounded inwards, so that whatever obeys the spec is in the space.
 
@@ -32,21 +39,60 @@ def tensor_spec_from_gym_space(space: Space[Any], *, drop: Sequence[str] = ()) -
     return _spec_of(space, drop, is_observed=False)
 
 
-def observation_spec_of(space: Space[Any], drop: Sequence[str] = ()) -> Nest:
-    """The other way round: whatever is in the space obeys the spec, and text is encoded."""
-    return _spec_of(space, drop, is_observed=True)
+def observation_spec_of(space: Space[Any], drop: Sequence[str] = (), pad_to: Limits = None) -> Nest:
+    """The specs of observations: every value of the space obeys them, and text is encoded."""
+    spec = _spec_of(space, drop, is_observed=True, pad_to=pad_to)
+    parts = padded_parts(spec)
+    known = [path or "observation" for path in parts]
+    known += [join_path(p, "edges") for p, part in parts.items() if isinstance(part, PaddedGraph)]
+    if pad_to is not None and not parts:
+        raise ValueError("pad_to is set, but the observation has no Sequence or Graph space.")
+    for path in pad_to.keys() - known if isinstance(pad_to, Mapping) else ():
+        raise ValueError(f"pad_to has a limit for {path!r}, but the paths to pad are {known}.")
+    return spec
+
+
+def with_pointers(
+    action_spec: Nest, observation_spec: Nest, points_to: str | Mapping[str, str]
+) -> Nest:
+    """The action's specs, in which some Discrete leaves point to sets or graphs."""
+    if isinstance(points_to, str):
+        choices = [path for path, leaf in nest.flatten_with_path(action_spec) if _is_index(leaf)]
+        if len(choices) != 1:
+            raise ValueError(
+                f"points_to={points_to!r} needs one Discrete action that starts at 0, but there "
+                f"are {len(choices)}. For several, map the paths of actions to those of sets."
+            )
+        points_to = {choices[0]: points_to}
+    for path, target in points_to.items():
+        if not _is_index(leaf := nest.get_field(action_spec, path)):
+            raise ValueError(
+                f"{join_path('action', path)} is in points_to, so it must be a Discrete that "
+                f"starts at 0, but is {leaf}."
+            )
+        pointer = PointerSpec(target, leaf.num_choices, leaf.dtype)
+        action_spec = nest.set_field(action_spec, path, pointer)
+    Pointers(observation_spec, action_spec)  # which checks the targets
+    return action_spec
+
+
+def _is_index(spec: Nest) -> bool:
+    is_choice = isinstance(spec, BoundedTensorSpec) and spec.is_discrete and not spec.shape
+    return is_choice and not spec.minimum
 
 
 def is_text(space: Space[Any]) -> bool:
-    """True of Gymnasium's Text, and of custom spaces such as MiniGrid's missions."""
+    """Whether a space holds text, as Gymnasium's Text and MiniGrid's missions do."""
     return space.dtype is not None and space.dtype.kind == "U"
 
 
-def _spec_of(space: Space[Any], drop: Sequence[str], is_observed: bool) -> Nest:
+def _spec_of(
+    space: Space[Any], drop: Sequence[str], is_observed: bool, pad_to: Limits = None
+) -> Nest:
     if not isinstance(space, Space):
         raise TypeError(f"Expected a Gymnasium space, but got {space!r}.")
     require_depth(space, "The space", parts=_subspaces)
-    leaves = leaf_spaces(space)
+    leaves = leaf_spaces(space, of_items=is_observed)
     for path in drop:
         keys_along(leaves, path)
 
@@ -58,13 +104,33 @@ def _spec_of(space: Space[Any], drop: Sequence[str], is_observed: bool) -> Nest:
             for key, child in children(node).items()
             if join_path(path, key) not in drop
         }
+        if isinstance(node, Padded):
+            return _padded_spec(node, kept, path, pad_to)
         return kept if isinstance(node, dict) else tuple(kept.get(i, ()) for i in range(len(node)))
 
     return convert(leaves, "")
 
 
+def _padded_spec(node: Padded, fields: dict[str, Nest], path: str, pad_to: Limits) -> Padded:
+    """`fields` are the specs of one item, or of one node and one edge."""
+    name, limits = path or "observation", pad_to if isinstance(pad_to, Mapping) else {}
+    if (limit := limits.get(name) if isinstance(pad_to, Mapping) else pad_to) is None:
+        kind, noun = ("Sequence", "items") if isinstance(node, PaddedSet) else ("Graph", "nodes")
+        raise TypeError(
+            f"The {kind} space at {name!r} needs a limit. Give make_env the most {noun} that it "
+            f"holds, as in pad_to=32 or pad_to={{{name!r}: 32}}."
+        )
+    limit = check_option(f"pad_to[{name!r}]", limit, Count)
+    if isinstance(node, PaddedSet):
+        return PaddedSet.spec(fields.get("items", ()), limit)
+    key = join_path(path, "edges")
+    edges = limits.get(key, limit * min(limit, _EDGES_PER_NODE))
+    edges = check_option(f"pad_to[{key!r}]", edges, Count)
+    return PaddedGraph.spec(fields.get("nodes", ()), fields.get("edges", ()), limit, edges)
+
+
 def gym_space_from_tensor_spec(spec: Nest) -> Space[Any]:
-    """The space that a nest of specs describes."""
+    """Return the Gymnasium space that a nest of specs describes, with Dicts and Tuples to match."""
     if isinstance(spec, Mapping):
         return spaces.Dict({key: gym_space_from_tensor_spec(child) for key, child in spec.items()})
     if nest.is_nested(spec):
@@ -86,12 +152,21 @@ def gym_space_from_tensor_spec(spec: Nest) -> Space[Any]:
     return spaces.Box(low, high, spec.shape, dtype)
 
 
-def leaf_spaces(space: Space[Any]) -> Nest:
-    """A space as a nest of plain dicts and tuples of its leaves."""
+def leaf_spaces(space: Space[Any], of_items: bool = False) -> Nest:
+    """A space as a nest of plain dicts and tuples of its leaves.
+
+    With `of_items`, a Sequence or a Graph is no leaf: the spaces of its items stand at their paths
+    in its padded form.
+    """
     if isinstance(space, spaces.Dict):
-        return {key: leaf_spaces(child) for key, child in space.spaces.items()}
+        return {key: leaf_spaces(child, of_items) for key, child in space.spaces.items()}
     if isinstance(space, spaces.Tuple):
-        return tuple(map(leaf_spaces, space.spaces))
+        return tuple(leaf_spaces(child, of_items) for child in space.spaces)
+    if of_items and isinstance(space, spaces.Sequence):
+        return PaddedSet(leaf_spaces(space.feature_space), ())
+    if of_items and isinstance(space, spaces.Graph):
+        edges = () if space.edge_space is None else leaf_spaces(space.edge_space)
+        return PaddedGraph(leaf_spaces(space.node_space), edges, (), (), ())
     return space
 
 

@@ -18,11 +18,18 @@ Device: TypeAlias = torch.device | str | None
 _NO_BOUND = 1e30
 
 
+class UnsupportedSpecError(ValueError):
+    """Raised by an algorithm's constructor if the method cannot handle these specs."""
+
+
 def as_shape(dims: Dims) -> tuple[int, ...]:
     if dims is None:
         return ()
     try:
-        shape = tuple(map(operator.index, dims if isinstance(dims, Iterable) else [dims]))
+        sizes: tuple[Any, ...] = tuple(dims) if isinstance(dims, Iterable) else (dims,)
+        if torch.SymInt in map(type, sizes):  # the batch of an export, which must stay free
+            return sizes
+        shape = tuple(map(operator.index, sizes))
     except TypeError:
         shape = (-1,)
     if min(shape, default=0) < 0:
@@ -45,12 +52,25 @@ def numpy_dtype(dtype: torch.dtype) -> np.dtype[Any]:
 def as_operand(values: NDArray[Any], like: Tensor) -> Any:
     """`values` ready for arithmetic with `like`: a Python number if there is only one."""
     if values.ndim == 0:
-        return values.item()
+        return int(values) if values.dtype == bool else values.item()  # torch subtracts no bool
     return torch.tensor(values, dtype=like.dtype, device=like.device)
 
 
 class TensorSpec:
-    """The shape and dtype of a tensor, without its batch dimensions. Immutable and hashable."""
+    """The shape and dtype of a tensor, without its batch dimensions.
+
+    Specs are immutable and hashable. The methods that create tensors take the batch dimensions as
+    `outer_dims`, and return the shape `[*outer_dims, *shape]`.
+
+    Args:
+        shape: A sequence of sizes, or one size for a vector. `()` is a scalar.
+        dtype: A torch or numpy dtype.
+
+    Example:
+        >>> from alfcore.specs import TensorSpec
+        >>> TensorSpec((3, 2)).zeros(8).shape
+        torch.Size([8, 3, 2])
+    """
 
     def __init__(self, shape: Dims, dtype: torch.dtype | DTypeLike = torch.float32) -> None:
         self._shape = as_shape(shape)
@@ -58,57 +78,66 @@ class TensorSpec:
 
     @classmethod
     def from_tensor(cls, tensor: Tensor, from_dim: int = 0) -> Self:
-        """The spec of `tensor`, whose first `from_dim` dimensions are batch dimensions."""
+        """Return the spec of `tensor`, without its first `from_dim` (batch) dimensions."""
         if from_dim > tensor.ndim:
             raise ValueError(f"Shape {tuple(tensor.shape)} lacks {from_dim} batch dimensions.")
         return cls(tensor.shape[from_dim:], tensor.dtype)
 
     @classmethod
     def from_array(cls, array: ArrayLike, from_dim: int = 0) -> Self:
-        """`from_tensor` for a numpy array or a number."""
+        """Return the spec of a numpy array or number, without its first `from_dim` dimensions."""
         return cls.from_tensor(torch.from_numpy(np.array(array)), from_dim)
 
     @property
     def shape(self) -> tuple[int, ...]:
+        """The shape, without batch dimensions."""
         return self._shape
 
     @property
     def dtype(self) -> torch.dtype:
+        """The torch dtype."""
         return self._dtype
 
     @property
     def ndim(self) -> int:
+        """The number of dimensions in `shape`."""
         return len(self._shape)
 
     @property
     def numel(self) -> int:
+        """The number of elements in `shape`."""
         return math.prod(self._shape)
 
     @property
     def is_continuous(self) -> bool:
+        """Whether the dtype is a floating-point type."""
         return self._dtype.is_floating_point
 
     @property
     def is_discrete(self) -> bool:
+        """Whether the dtype is an integer or boolean type."""
         return not self._dtype.is_floating_point
 
     def constant(self, value: float, outer_dims: Dims = (), device: Device = None) -> Tensor:
-        """A tensor of shape `[*outer_dims, *shape]`, filled with `value`."""
+        """Return a tensor of shape `[*outer_dims, *shape]`, filled with `value`."""
         return torch.full(self._full_shape(outer_dims), value, dtype=self.dtype, device=device)
 
     def zeros(self, outer_dims: Dims = (), device: Device = None) -> Tensor:
+        """Return a tensor of zeros, `[*outer_dims, *shape]`."""
         return self.constant(0, outer_dims, device)
 
     def ones(self, outer_dims: Dims = (), device: Device = None) -> Tensor:
+        """Return a tensor of ones, `[*outer_dims, *shape]`."""
         return self.constant(1, outer_dims, device)
 
     def numpy_zeros(self, outer_dims: Dims = ()) -> NDArray[Any]:
+        """Return a numpy array of zeros, `[*outer_dims, *shape]`."""
         return np.zeros(self._full_shape(outer_dims), numpy_dtype(self.dtype))
 
     def randn(
         self, outer_dims: Dims = (), generator: torch.Generator | None = None, device: Device = None
     ) -> Tensor:
-        """Standard normal values."""
+        """Return standard normal values, `[*outer_dims, *shape]`, for a floating-point spec."""
         if self.is_discrete:
             raise ValueError(f"randn needs a float dtype, but got {self}. Use sample.")
         return torch.randn(
@@ -118,18 +147,18 @@ class TensorSpec:
     def sample(
         self, outer_dims: Dims = (), generator: torch.Generator | None = None, device: Device = None
     ) -> Tensor:
-        """Finite random values that obey the spec: here standard normal, or 0 and 1."""
+        """Return random values, `[*outer_dims, *shape]`: standard normal floats, or 0 and 1."""
         if self.is_continuous:
             return self.randn(outer_dims, generator, device)
         shape = self._full_shape(outer_dims)
         return torch.randint(2, shape, generator=generator, device=device).to(self.dtype)
 
     def clip(self, value: Tensor) -> Tensor:
-        """`value` moved inside the bounds, if there are any."""
+        """Return `value` clamped to the spec's bounds, if it has any."""
         return value
 
     def replace(self, **changes: Any) -> Self:
-        """A copy with some constructor arguments changed."""
+        """Return a copy of the spec with some constructor arguments changed, such as `dtype`."""
         return type(self)(**self._arguments() | changes)
 
     def _full_shape(self, outer_dims: Dims) -> tuple[int, ...]:
@@ -154,10 +183,22 @@ class TensorSpec:
 
 
 class BoundedTensorSpec(TensorSpec):
-    """A `TensorSpec` with inclusive bounds, which broadcast to the shape and may be infinite.
+    """A `TensorSpec` with inclusive lower and upper bounds.
 
-    A bound that is the same for every element is kept as a scalar. For an integer dtype an
-    infinite bound is the dtype's limit.
+    Args:
+        shape: A sequence of sizes, or one size for a vector. `()` is a scalar.
+        dtype: A torch or numpy dtype. An integer dtype describes discrete choices.
+        minimum: The lower bound, which broadcasts to `shape`. It may be infinite, which for an
+            integer dtype means the dtype's limit.
+        maximum: The upper bound, in the same form.
+
+    Example:
+        >>> import torch
+        >>> from alfcore.specs import BoundedTensorSpec
+        >>> BoundedTensorSpec((), torch.int64, 0, 3).num_choices
+        4
+        >>> BoundedTensorSpec(2, minimum=-1, maximum=[1, 2]).clip(torch.tensor([5.0, 5.0]))
+        tensor([1., 2.])
     """
 
     def __init__(
@@ -175,15 +216,17 @@ class BoundedTensorSpec(TensorSpec):
 
     @property
     def minimum(self) -> NDArray[Any]:
+        """The lower bound as a numpy array, which is a scalar if all elements share it."""
         return self._minimum
 
     @property
     def maximum(self) -> NDArray[Any]:
+        """The upper bound as a numpy array, which is a scalar if all elements share it."""
         return self._maximum
 
     @property
     def is_finite(self) -> bool:
-        """Whether every element is bounded on both sides. Bounds beyond 1e30 count as none."""
+        """Whether every element is bounded on both sides, where 1e30 or more counts as infinite."""
         return bool(np.all(np.logical_and(*self._has_bounds())))
 
     @property
@@ -195,7 +238,10 @@ class BoundedTensorSpec(TensorSpec):
         )
 
     def center_and_radius(self) -> tuple[NDArray[Any], NDArray[Any]]:
-        """Each element's midpoint and half range; if unbounded, its value nearest 0, and 1."""
+        """Return the midpoint and half the range of each element, as numpy arrays.
+
+        An element that lacks a finite bound gets its allowed value nearest to 0, and a radius of 1.
+        """
         is_finite = np.logical_and(*self._has_bounds())
         low = np.where(is_finite, self._minimum.astype(float), -1)
         high = np.where(is_finite, self._maximum.astype(float), 1)
@@ -205,7 +251,10 @@ class BoundedTensorSpec(TensorSpec):
     def sample(
         self, outer_dims: Dims = (), generator: torch.Generator | None = None, device: Device = None
     ) -> Tensor:
-        """Uniform in the bounds; exponential from a single bound; standard normal with none."""
+        """Return random values inside the bounds, `[*outer_dims, *shape]`.
+
+        They are uniform between two bounds, exponential from one, and standard normal with none.
+        """
         shape = self._full_shape(outer_dims)
         bounds = self._minimum.astype(float), self._maximum.astype(float), *self._has_bounds()
         low, high, has_low, has_high = (torch.tensor(bound, device=device) for bound in bounds)

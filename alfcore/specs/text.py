@@ -15,9 +15,10 @@ TEXT_SPEC = BoundedTensorSpec(128, torch.float32, -1, 1)
 
 
 def encode_text(text: str) -> NDArray[np.float32]:
-    """What an observation's text becomes, `[128]`: the mean code of its words and word pairs.
+    """Return the vector, `[128]`, that stands for a text in an observation.
 
-    A code is the 128 bits of a BLAKE2b hash, as -1 and 1. Saved policies depend on this form.
+    It is the mean code of the text's words and word pairs, where a code is the 128 bits of a
+    BLAKE2b hash as -1 and 1. Saved policies depend on this encoding.
     """
     return _encoded(text).copy()
 

@@ -1,5 +1,6 @@
 """Making and checking nests of values from nests of specs."""
 
+from collections.abc import Mapping
 from typing import Any
 
 import torch
@@ -10,6 +11,7 @@ from alfcore import nest
 from alfcore.nest import Nest
 from alfcore.nest.structure import join_path, require_depth
 from alfcore.specs.distribution_spec import DistributionSpec
+from alfcore.specs.padded import Padding, with_random_sizes
 from alfcore.specs.tensor_spec import (
     BoundedTensorSpec,
     Device,
@@ -21,7 +23,10 @@ from alfcore.specs.tensor_spec import (
 
 
 def zeros_from_spec(spec: Nest, batch_size: Dims = (), device: Device = None) -> Nest:
-    """Zeros of shape `[*batch_size, *shape]`. A `DistributionSpec` gives a distribution."""
+    """Return a nest of zeros, `[*batch_size, *shape]`, for a nest of specs.
+
+    A `DistributionSpec` gives a distribution whose parameters are zero.
+    """
 
     def zeros(leaf: TensorSpec | DistributionSpec) -> Any:
         if isinstance(leaf, DistributionSpec):
@@ -34,12 +39,16 @@ def zeros_from_spec(spec: Nest, batch_size: Dims = (), device: Device = None) ->
 def sample_from_spec(
     spec: Nest, batch_size: Dims = (), generator: torch.Generator | None = None
 ) -> Nest:
-    """Finite random values that obey a nest of tensor specs."""
-    return nest.map_structure(lambda leaf: leaf.sample(batch_size, generator), spec)
+    """Return a nest of finite random values, `[*batch_size, *shape]`, that obey a nest of specs.
+
+    Sets and graphs get random sizes, with at least one item or node.
+    """
+    value = nest.map_structure(lambda leaf: leaf.sample(batch_size, generator), spec)
+    return with_random_sizes(value, spec, generator)
 
 
 def clip_to_spec(value: Nest, spec: Nest) -> Nest:
-    """Move each leaf inside its bounds."""
+    """Return the nest `value` with each leaf clamped to the bounds of its spec."""
     return nest.map_structure(lambda leaf_spec, leaf: leaf_spec.clip(leaf), spec, value)
 
 
@@ -49,7 +58,7 @@ def clipped_zeros(spec: Nest, batch_size: Dims = (), device: Device = None) -> N
 
 
 def scale_to_spec(value: Nest, spec: Nest) -> Nest:
-    """Map each leaf linearly from [-1, 1] to its bounds."""
+    """Return the nest `value` with each leaf mapped linearly from [-1, 1] to its finite bounds."""
 
     def scale(path: str, leaf_spec: TensorSpec, leaf: Tensor) -> Any:
         bounded = require_finite_bounds(leaf_spec, f"Scaling {path or 'a value'!r}")
@@ -79,6 +88,9 @@ def require_tensor_specs(spec: Nest, name: str) -> None:
     for path, leaf in nest.flatten_with_path(spec):
         if not isinstance(leaf, TensorSpec):
             raise TypeError(f"{join_path(name, path)} must be a TensorSpec, but got {leaf!r}.")
+    if isinstance(spec, Mapping) and "" in spec:  # the empty path stands for the whole nest
+        raise ValueError(f"{name} has the key '', which no path can name. Rename it.")
+    Padding(spec)  # which checks the sets and graphs
 
 
 def outer_shape(value: Nest, spec: Nest, name: str = "value") -> tuple[int, ...]:
@@ -109,7 +121,7 @@ def validate(value: Nest, spec: Nest, batch_size: Dims = None, *, name: str = "v
 
     Args:
         value: A nest of tensors and distributions.
-        spec: Its specs.
+        spec: The nest of specs that `value` must obey.
         batch_size: The batch dimensions. By default any will do, if all leaves share them.
         name: What the error calls the nest.
     """

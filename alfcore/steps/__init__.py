@@ -1,6 +1,14 @@
 """The records that pass between environments, algorithms and the learner."""
 
-from alfcore.steps.experience import AlgStep, Experience, LossInfo, eager, valid_mask
+from alfcore.steps.experience import (
+    AlgStep,
+    Experience,
+    LossInfo,
+    Masked,
+    eager,
+    is_eager,
+    valid_mask,
+)
 from alfcore.steps.time_step import (
     StepType,
     TimeStep,
@@ -15,9 +23,11 @@ __all__ = [
     "AlgStep",
     "Experience",
     "LossInfo",
+    "Masked",
     "StepType",
     "TimeStep",
     "eager",
+    "is_eager",
     "restart",
     "termination",
     "time_step_spec",

@@ -1,13 +1,18 @@
 """What algorithms take and return."""
 
+import inspect
 from collections.abc import Callable, Mapping
+from dataclasses import dataclass
 from types import MappingProxyType
 from typing import Any, NamedTuple, Self, TypeVar
 
 import torch
 from torch import Tensor
 
+from alfcore import nest
 from alfcore.nest import Nest
+from alfcore.nest.structure import join_path
+from alfcore.specs import flatten_params
 from alfcore.steps.time_step import StepType, TimeStep
 
 RECORDED = -1
@@ -17,28 +22,64 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 
 
 def eager(method: Function) -> Function:
-    """Mark a step, or a method of an update rule, as one that is never traced."""
+    """Mark a step, or a method of an update rule, as one that is never compiled.
+
+    Such a method may branch on tensors' values, as a search does, and gives no `CompileWarning`.
+    """
     method.is_eager = True  # type: ignore[attr-defined]
     return method
 
 
 def is_eager(method: Any) -> bool:
-    return getattr(method, "is_eager", False)
+    """Whether a function is marked `@eager`, or is one of its algorithm's `eager_methods`."""
+    of_owner = getattr(method.__self__, "eager_methods", ()) if inspect.ismethod(method) else ()
+    return getattr(method, "is_eager", False) or (bool(of_owner) and method.__name__ in of_owner)
 
 
 class AlgStep(NamedTuple):
-    """The result of a step: its output (the action), the next state, and anything else."""
+    """The result of an algorithm's step.
+
+    Attributes:
+        output: The action. For a part or a `train_step`, whatever it hands on, such as features.
+        state: The state for the next step.
+        info: From `rollout_step`, what is stored for training. From `train_step`, a `LossInfo`.
+    """
 
     output: Nest = ()
     state: Nest = ()
     info: Nest = ()
 
 
-class LossInfo(NamedTuple):
-    """The `info` of a `train_step`.
+@dataclass(frozen=True)
+class Masked:
+    """A loss or a metric with further axes, such as agents, or one that only some entries have.
 
-    Losses and metrics are named, and may be nested by part. Each is `[T, B]`, which the learner
-    averages over the valid steps, or a scalar.
+    The learner takes its mean over the entries that `mask` keeps, on the valid steps.
+
+    Args:
+        values: `[T, B, ...]`. Masked entries have no effect on the mean, whatever they hold.
+        mask: True for the entries that count. Its shape is that of `values` or the start of that,
+            from `[T, B]` on. By default all count.
+    """
+
+    values: Tensor
+    mask: Tensor | None = None
+
+
+class LossInfo(NamedTuple):
+    """The `info` of a `train_step`: its losses and metrics by name.
+
+    Attributes:
+        losses: Each is `[T, B]`, which the learner averages over the valid steps; a scalar; or
+            `Masked`, for further axes. They may be nested in dicts, by part.
+        metrics: The same, but they are only logged.
+        priority: For prioritised replay, the error of each step, `[T, B]`.
+
+    Example:
+        >>> import torch
+        >>> info = LossInfo({"policy": torch.zeros(4, 2)}).with_losses(value=torch.ones(4, 2))
+        >>> list(info.losses)
+        ['policy', 'value']
     """
 
     losses: Mapping[str, Nest] = MappingProxyType({})
@@ -49,23 +90,31 @@ class LossInfo(NamedTuple):
         """A copy with more losses."""
         return self._replace(losses={**self.losses, **losses})
 
+    def with_metrics(self, **metrics: Nest) -> Self:
+        """A copy with more metrics."""
+        return self._replace(metrics={**self.metrics, **metrics})
+
 
 class Experience(NamedTuple):
-    """A sequence to train on. Every tensor is `[T, B, ...]`."""
+    """A sequence of steps to train on. Every tensor is `[T, B, ...]`.
+
+    Attributes:
+        time_step: What the environment returned. Row t + 1 holds the result of row t's action.
+        action: The action chosen on `time_step`, before it was clipped to its bounds.
+        rollout_info: The `info` that `rollout_step` returned with the action.
+        state: The state that went into that `rollout_step`. In replay it has only row 0.
+        valid: True where the action was carried out and its result is known. Only those rows train.
+        weight: Multiplies each step's losses, as the importance weights of prioritised replay do.
+        extras: Whatever `preprocess_experience` added, or the annotations of a dataset.
+    """
 
     time_step: TimeStep
     action: Nest = ()
-    """The action chosen on `time_step`, before it was clipped to its bounds."""
     rollout_info: Nest = ()
-    """The `info` that `rollout_step` returned with the action."""
     state: Nest = ()
-    """The state that went *into* that `rollout_step`."""
     valid: Any = ()
-    """True where the action was carried out and its result is known. Other steps train nothing."""
     weight: Any = ()
-    """Multiplies each step's losses."""
     extras: Nest = ()
-    """Whatever `preprocess_experience` added, or the annotations of a dataset."""
 
     def is_recorded(self) -> Tensor:
         """True for the steps that come from a dataset, and not from the algorithm's own acting."""
@@ -81,3 +130,15 @@ def valid_mask(step_type: Tensor, skip: Tensor | None = None) -> Tensor:
     rows = rows.reshape(-1, *[1] * (step_type.ndim - 1))
     valid = (step_type != StepType.LAST) & (rows < len(step_type) - 1)
     return valid if skip is None else valid & (rows >= skip)
+
+
+def require_batch(value: Nest, outer: tuple[int, ...], name: str) -> None:
+    """Refuse a nest unless all its leaves are tensors or distributions with this batch shape."""
+    for path, leaf in nest.flatten_with_path(value):
+        for part in flatten_params(leaf):
+            if not isinstance(part, torch.Tensor) or part.shape[: len(outer)] != outer:
+                got = f"shape {tuple(part.shape)}" if isinstance(part, torch.Tensor) else repr(part)
+                raise ValueError(
+                    f"{join_path(name, path)} must be a tensor whose shape starts with {outer}, "
+                    f"but got {got}. An absent value is ()."
+                )

@@ -13,11 +13,11 @@ from alfcore.specs.values import clipped_zeros
 
 SCALAR_REWARD = TensorSpec(())
 PLAYER = "player"
-"""The entry of `env_info` in which an environment for two says who is to move, 0 or 1."""
+"""The key of `env_info` under which a two-player environment says who is to move, 0 or 1."""
 
 
 class StepType:
-    """Where a step stands in its episode. Plain integers, which numpy and torch both take."""
+    """The position of a step in its episode, `FIRST`, `MID` or `LAST`, as plain integers."""
 
     FIRST: Final = 0
     MID: Final = 1
@@ -25,10 +25,23 @@ class StepType:
 
 
 class TimeStep(NamedTuple):
-    """One step of a batch of environments, `[B, ...]`, or a sequence of them, `[T, B, ...]`.
+    """One step of a batch of environments, `[B, ...]`, or a sequence of steps, `[T, B, ...]`.
 
-    `reward` and `discount` result from `prev_action`. A LAST step holds the true final
-    observation; its discount is 0 if the episode terminated, and is kept if it was cut short.
+    Attributes:
+        step_type: `StepType.FIRST`, `MID` or `LAST`, as int32.
+        reward: The reward that resulted from `prev_action`. It is 0 on a FIRST step.
+        discount: Multiplies the value of `observation` in a target. It is 0 if the episode
+            terminated, and normally 1 otherwise, even if the episode was truncated.
+        observation: A nest of tensors. A LAST step holds the true final observation.
+        prev_action: The action that led to this step. On a FIRST step it is the nearest to zero.
+        env_id: The index of the environment in its batch, as int32.
+        env_info: A nest of further values from the environment, or `()`.
+
+    Example:
+        >>> import alfcore
+        >>> step = alfcore.make_env("CartPole-v1", num_envs=2, seed=0).reset()
+        >>> step.is_first(), step.observation.shape
+        (tensor([True, True]), torch.Size([2, 4]))
     """
 
     step_type: Any = ()
@@ -40,18 +53,23 @@ class TimeStep(NamedTuple):
     env_info: Nest = ()
 
     def is_first(self) -> Tensor:
+        """Return a boolean tensor that is true where a step starts an episode."""
         return self.step_type == StepType.FIRST  # type: ignore[no-any-return]
 
     def is_mid(self) -> Tensor:
+        """Return a boolean tensor that is true where a step neither starts nor ends an episode."""
         return self.step_type == StepType.MID  # type: ignore[no-any-return]
 
     def is_last(self) -> Tensor:
+        """Return a boolean tensor that is true where an episode terminated or was truncated."""
         return self.step_type == StepType.LAST  # type: ignore[no-any-return]
 
     def to(self, device: torch.device | str) -> Self:
+        """Return the step with all its tensors on `device`."""
         return nest.to_device(self, device)  # type: ignore[no-any-return]
 
     def cpu(self) -> Self:
+        """Return the step with all its tensors on the CPU."""
         return self.to("cpu")
 
 
@@ -61,7 +79,7 @@ def time_step_spec(
     reward_spec: TensorSpec = SCALAR_REWARD,
     env_info_spec: Nest = (),
 ) -> TimeStep:
-    """The specs of a `TimeStep`."""
+    """Return a `TimeStep` that holds the spec of each field."""
     return TimeStep(
         step_type=BoundedTensorSpec((), torch.int32, StepType.FIRST, StepType.LAST),
         reward=reward_spec,
@@ -81,9 +99,10 @@ def restart(
     batched: bool = False,
     env_info: Nest = (),
 ) -> TimeStep:
-    """A FIRST step, in the library (numpy or torch) of `observation`.
+    """Return the FIRST `TimeStep` of an episode, with reward 0 and discount 1.
 
-    With `batched=True`, the first dimension of the observation is the batch.
+    The fields are numpy arrays or tensors, as `observation` is. `action_spec` and `reward_spec`
+    shape the zero action and reward. With `batched`, the observation's first axis is the batch.
     """
     leaf = nest.flatten(observation)[0]
     outer = (len(leaf),) if batched else ()
@@ -105,7 +124,11 @@ def transition(
     discount: Any = 1.0,
     env_info: Nest = (),
 ) -> TimeStep:
-    """A MID step. Dimensions of `reward` beyond those of `reward_spec` are the batch."""
+    """Return a MID `TimeStep`, in which `prev_action` has led to `observation` and `reward`.
+
+    A leading dimension of `reward` beyond the shape of `reward_spec` is the batch. The values are
+    all from numpy or all from torch. `termination` and `truncation` take the same values.
+    """
     return _build(StepType.MID, observation, prev_action, reward, discount, reward_spec, env_info)
 
 
@@ -117,7 +140,7 @@ def termination(
     *,
     env_info: Nest = (),
 ) -> TimeStep:
-    """A LAST step with discount 0: nothing follows the episode."""
+    """Return a LAST `TimeStep` with discount 0, for an episode that reached a terminal state."""
     return _build(StepType.LAST, observation, prev_action, reward, 0.0, reward_spec, env_info)
 
 
@@ -130,7 +153,7 @@ def truncation(
     discount: Any = 1.0,
     env_info: Nest = (),
 ) -> TimeStep:
-    """A LAST step that keeps its discount: the episode was cut short, and values bootstrap."""
+    """Return a LAST `TimeStep` that keeps its discount, so values bootstrap at a time limit."""
     return _build(StepType.LAST, observation, prev_action, reward, discount, reward_spec, env_info)
 
 

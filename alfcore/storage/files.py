@@ -8,6 +8,7 @@ import contextlib
 import hashlib
 import json
 import os
+import time
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -24,10 +25,11 @@ VERSION = 1
 MAX_HEADER_BYTES = 100_000_000
 """The limit of safetensors itself. The header holds all but the tensors."""
 MAX_DOCUMENT_DEPTH = 128
+_RENAME_PAUSES = (0.01, 0.1, 0.5, 1.0, 2.0, 4.0)
 
 
 class UnreadableFileError(ValueError):
-    """A file is damaged, or comes from a later alfcore."""
+    """Raised when a saved file is damaged, or was written by a later version of alfcore."""
 
 
 def dumps(value: Any) -> bytes:
@@ -95,8 +97,8 @@ def write(path: Path, data: bytes, keep_old_as: Path | None = None) -> None:
             file.flush()
             os.fsync(file.fileno())
         if keep_old_as and path.exists():
-            path.replace(keep_old_as)
-        partial.replace(path)
+            rename(path, keep_old_as)
+        rename(partial, path)
     finally:
         partial.unlink(missing_ok=True)
     with contextlib.suppress(OSError):  # not every system can sync a directory
@@ -105,6 +107,17 @@ def write(path: Path, data: bytes, keep_old_as: Path | None = None) -> None:
             os.fsync(folder)
         finally:
             os.close(folder)
+
+
+def rename(source: Path, target: Path) -> None:
+    """Windows refuses while a reader or a virus scanner has either file open, so this waits."""
+    with explaining_failure(target):
+        for pause in _RENAME_PAUSES:
+            with contextlib.suppress(PermissionError):
+                source.replace(target)
+                return
+            time.sleep(pause)
+        source.replace(target)
 
 
 @contextlib.contextmanager

@@ -1,4 +1,4 @@
-"""A checksum shows that a file is as it was written. This checks that it holds what it should."""
+"""Checks that loaded data has the expected keys and types, which a checksum cannot show."""
 
 import numbers
 import traceback
@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 from torch import Tensor
+from typing_extensions import Protocol, runtime_checkable
 
 from alfcore.nest.structure import join_path
 from alfcore.storage.files import UnreadableFileError
@@ -21,6 +22,17 @@ _KINDS: dict[str, Any] = {
     "a tensor": Tensor,
     "an array": np.ndarray,
 }
+
+
+@runtime_checkable
+class Stateful(Protocol):
+    """An environment or a callback whose state a checkpoint keeps. It need not inherit this."""
+
+    def state_dict(self) -> Any:
+        """All that changes during a run, as plain data, arrays and tensors."""
+
+    def load_state_dict(self, state: Any, /) -> Any:
+        """Take up what `state_dict` gave."""
 
 
 def require_like(value: Any, example: Any, path: str = "", *, same_shapes: bool = False) -> None:
@@ -45,7 +57,7 @@ def require_like(value: Any, example: Any, path: str = "", *, same_shapes: bool 
 
 @contextmanager
 def explaining_misfit(name: str) -> Iterator[None]:
-    """For code that takes a file's contents apart: what it trips over becomes a clear error."""
+    """Turn any unexpected error in unpacking a file's contents into an `UnreadableFileError`."""
     try:
         yield
     except (UnreadableFileError, OSError, ImportError, Warning):

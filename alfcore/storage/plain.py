@@ -43,7 +43,7 @@ def to_json(value: Any, other: Callable[[Any, str], Any], path: str = "") -> Any
 
 
 def from_json(document: Any, other: Callable[[str, Any], Any]) -> Any:
-    """The inverse of `to_json`. `other(tag, content)` decodes the tags of its `other`."""
+    """The inverse of `to_json`. `other(tag, content)` decodes any tag that is not built in."""
     if isinstance(document, list):
         return [from_json(item, other) for item in document]
     if not isinstance(document, dict):

@@ -1,7 +1,9 @@
 """A folder of files that are named by their contents, so that none is written twice."""
 
+import contextlib
 import hashlib
 import re
+import shutil
 from collections.abc import Collection
 from pathlib import Path
 from typing import Any
@@ -12,6 +14,8 @@ _NAME = re.compile(r"[0-9a-f]{32}")
 
 
 class Shelf:
+    """A content-addressed store: each value is one file in `folder`, named by its hash."""
+
     def __init__(self, folder: Path) -> None:
         self.folder = folder
 
@@ -32,7 +36,15 @@ class Shelf:
     def keep_only(self, names: Collection[str]) -> None:
         for path in self.folder.glob("*.safetensors*"):
             if _NAME.fullmatch(name := path.name.partition(".")[0]) and name not in names:
-                path.unlink()
+                with contextlib.suppress(OSError):  # a later call tries again
+                    path.unlink()
+
+    def hand_over(self, folder: Path, keep: Collection[str]) -> None:
+        """Move all files to `folder`. Those in `keep` are copied, and so stay here too."""
+        for path in list(self.folder.glob("*.safetensors")):
+            folder.mkdir(exist_ok=True)
+            transfer = shutil.copyfile if path.stem in keep else files.rename
+            transfer(path, folder / path.name)
 
     def _path(self, name: str) -> Path:
         if not _NAME.fullmatch(name):

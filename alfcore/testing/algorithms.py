@@ -7,7 +7,7 @@ from functools import partial
 import torch
 
 from alfcore import nest
-from alfcore.algorithms import UnsupportedSpecError
+from alfcore.algorithms import HasMemory, UnsupportedSpecError
 from alfcore.nest import Nest
 from alfcore.options import suggest
 from alfcore.seeding import seeded
@@ -39,7 +39,8 @@ def check_algorithm(
     """Raise an `AssertionError` that names the first way in which an algorithm breaks the contract.
 
     The checks are "purity", "episodes", "truncation", "termination", "masks", "gradients",
-    "tracing", "resume" and "learning". All but the last run on a miniature of its phases.
+    "schedule", "tracing", "resume" and "learning". "schedule" and "learning" run the algorithm's
+    own phases, and the others a miniature of them.
 
     Args:
         make: Called as `make(observation_spec, action_spec)`, such as the class. If that raises a
@@ -50,6 +51,11 @@ def check_algorithm(
         skip: Checks to leave out, beside the algorithm's `skipped_checks`. "truncation" leaves out
             its probe too, for a method that has no values to bootstrap from.
         steps: The most that learning a probe may take.
+
+    Example:
+        >>> from functools import partial
+        >>> from alfcore.algorithms import DQN
+        >>> check_algorithm(partial(DQN, backbone="residual"), skip=["learning", "tracing"])
     """
     skip = [skip] if isinstance(skip, str) else skip
     for name in set(skip) - {*CHECKS, "learning"}:
@@ -85,7 +91,9 @@ def _supports(make: AlgorithmFactory, observation_spec: Nest, action_spec: Nest)
 
 def _has_memory(make: AlgorithmFactory, *specs: Nest) -> bool:
     algorithm = build(make, StillWorld(*specs))
-    return bool(getattr(algorithm, "memory", None) and nest.flatten(algorithm.state_spec))
+    return bool(
+        isinstance(algorithm, HasMemory) and algorithm.memory and nest.flatten(algorithm.state_spec)
+    )
 
 
 def _probes(truncation: bool, memory: bool, supports: partial[bool]) -> list[probes.Probe]:

@@ -15,9 +15,10 @@ from alfcore.specs.tensor_spec import Dims
 def assert_nest_close(
     actual: Nest, expected: Nest, tolerance: float = 1e-5, *, name: str = ""
 ) -> None:
-    """Two nests of tensors, arrays, numbers or distributions agree, in dtype and shape too.
+    """Assert that two nests of tensors, arrays, numbers or distributions are close.
 
-    `tolerance` is both absolute and relative; 0 asks for equality.
+    Structure, shapes and dtypes must be equal. `tolerance` is both absolute and relative, and 0
+    asks for equality. The `AssertionError` gives the path of the leaf, after `name`.
     """
     if problem := difference(actual, expected, tolerance, name):
         raise AssertionError(problem)
@@ -26,7 +27,11 @@ def assert_nest_close(
 def assert_matches_spec(
     value: Nest, spec: Nest, batch_size: Dims = None, *, name: str = "value"
 ) -> None:
-    """A nest has the structure, shapes and dtypes of its specs, and lies inside their bounds."""
+    """Assert that a nest has the structure, shapes and dtypes of `spec`, and obeys its bounds.
+
+    `batch_size` gives the batch dimensions; by default any will do, if all leaves share them. The
+    `AssertionError` gives the path of the leaf, after `name`.
+    """
     with failing(""):
         validate(value, spec, batch_size, name=name)
 

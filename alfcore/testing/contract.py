@@ -1,5 +1,6 @@
 """The checks of an algorithm that need no learning."""
 
+import itertools
 import tempfile
 import warnings
 from collections.abc import Callable
@@ -9,38 +10,55 @@ import numpy as np
 import torch
 
 from alfcore import nest
+from alfcore.networks import mode
 from alfcore.seeding import seeded
 from alfcore.specs import ActionMasks, sample_from_spec
 from alfcore.specs.distribution_spec import flatten_params, map_params, params_packer
 from alfcore.steps import AlgStep, Experience
 from alfcore.testing.assertions import difference, failing, require, require_same
 from alfcore.testing.subject import ROWS, STEPS, Subject
+from alfcore.tracing.backend import interpreting
+from alfcore.tracing.watch import Watch
 from alfcore.training import CompileWarning, ResumeWarning, Run
-from alfcore.training.tracing.backend import interpreting
-from alfcore.training.tracing.watch import Watch
 from alfcore.updates import set_progress
+
+_PATIENCE = 100_000  # the steps of a run by default
 
 
 def _check_purity(subject: Subject) -> None:
     algorithm, experience = subject.algorithm, subject.experience()
     acting = map_params(lambda leaf: leaf[3], (experience.time_step, experience.state))
-    calls: list[Any] = [(algorithm.rollout_step, acting), (algorithm.predict_step, acting)]
+    for method in (algorithm.rollout_step, algorithm.predict_step):
+        _require_pure(subject, method, acting, training=False)
     for phase in subject.phases:
-        calls += [(phase.preprocess, (experience,))] if phase.preprocess else []
-        calls.append((phase.step, subject.steps_of(phase, map_params(torch.clone, experience))))
-    for method, arguments in calls:
-        name = f"{subject.name}.{getattr(method, '__name__', 'step')} is not pure:"
-        before = map_params(torch.clone, (arguments, dict(algorithm.state_dict())))
+        if preprocess := phase.preprocessing():
+            _require_pure(subject, preprocess, (experience,), training=False)
+        for (step, _), training in itertools.product(phase.calls(), [False, True]):
+            arguments = subject.steps_of(phase, map_params(torch.clone, experience))
+            _require_pure(subject, step, arguments, training)
+
+
+def _require_pure(subject: Subject, method: Any, arguments: Any, training: bool) -> None:
+    """In train mode a step may write running statistics to buffers, and they are put back."""
+    algorithm, buffers = subject.algorithm, list(subject.algorithm.buffers())
+    name = f"{subject.name}.{getattr(method, '__name__', 'step')} is not pure:"
+    before = map_params(torch.clone, (arguments, dict(algorithm.state_dict()), buffers))
+    with mode(algorithm, training=training):
         watch, results = Watch([algorithm, method], tracing=True), []
         for _ in range(2):
             with seeded(0), torch.no_grad():
                 results.append(method(*arguments))
+                for buffer, kept in zip(buffers, before[2], strict=True) if training else ():
+                    buffer.copy_(kept)
         require_same(arguments, before[0], f"{name} it writes to an argument. Argument")
         require_same(dict(algorithm.state_dict()), before[1], f"{name} it writes to self.")
-        changed = watch.changed()
-        require(not changed, f"{name} it changes {changed}. Keep what changes in the state.")
-        message = f"{name} two calls with the same torch seed give different results."
-        require_same(*(map_params(torch.detach, result) for result in results), message)  # type: ignore[call-arg]
+        changed = watch.changed() or ""
+    remedy = "Keep what changes in the state."
+    if changed.endswith(".training"):
+        remedy = "In place of eval() and train(), use: with networks.mode(module, training=False)."
+    require(not changed, f"{name} it changes {changed}. {remedy}")
+    message = f"{name} two calls with the same torch seed give different results."
+    require_same(*(map_params(torch.detach, result) for result in results), message)  # type: ignore[call-arg]
 
 
 def _check_episodes(subject: Subject) -> None:
@@ -148,6 +166,30 @@ def _check_gradients(subject: Subject) -> None:
     require(not idle, f"Training {subject.name} leaves {idle} as they were. Their gradient is 0.")
 
 
+def _check_schedule(subject: Subject) -> None:
+    """The other checks shrink the phases. This one runs them as they are, until each has run."""
+
+    def waiting(run: Run) -> list[str]:
+        names = [f"the fit {fitter.name!r}" for fitter in run.learner.fitters if not fitter.updates]
+        for runner in run.learner.runners:
+            phase = runner.phase
+            label = f"the phase {phase.name!r}" if phase.name else "its phase"
+            late = [i for i, update in enumerate(phase.updates) if runner.batches < update.every]
+            names += [f"update {index} of {label}" for index in late]
+        return names
+
+    def stop(run: Run) -> None:
+        if not waiting(run):
+            run.stop()
+
+    with failing(f"{subject.name} fails on its own schedule:"):
+        run = subject.train_as_declared(_PATIENCE, callbacks=[stop])
+    never = " and ".join(waiting(run))
+    require(
+        not never, f"In {_PATIENCE:,} steps of its own schedule, {subject.name} never ran {never}."
+    )
+
+
 def _check_tracing(subject: Subject) -> None:
     with (
         failing(f"{subject.name} cannot be compiled:"),
@@ -184,6 +226,7 @@ CHECKS: dict[str, Callable[[Subject], None]] = {
     "termination": _check_termination,
     "masks": _check_masks,
     "gradients": _check_gradients,
+    "schedule": _check_schedule,
     "tracing": _check_tracing,
     "resume": _check_resume,
 }

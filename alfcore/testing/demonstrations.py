@@ -11,7 +11,7 @@ from alfcore.distributions import RandomActions
 from alfcore.environments import AlfEnvironment
 from alfcore.environments.functional import FunctionalBatch
 from alfcore.nest import Nest
-from alfcore.steps import AlgStep, Experience, TimeStep
+from alfcore.steps import AlgStep, TimeStep
 from alfcore.testing.probes import Probe
 from alfcore.training import record
 
@@ -32,9 +32,6 @@ class _Demonstrator(Algorithm):
         regrets = torch.stack([env.rules.regret(env.world.state, a, self.gamma) for a in tries])
         best = regrets.argmin(0), torch.arange(env.batch_size)
         return AlgStep(nest.index(nest.stack(tries), best))
-
-    def train_step(self, experience: Experience, state: Nest) -> AlgStep:
-        raise TypeError("It only acts.")
 
 
 def wants_data(algorithm: Algorithm) -> bool:

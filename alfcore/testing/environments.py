@@ -13,29 +13,33 @@ from alfcore import nest
 from alfcore.distributions import RandomActions
 from alfcore.environments import AlfEnvironment, make_env
 from alfcore.environments.base import NotResumableError
-from alfcore.environments.snapshots import plain_attributes, restore, snapshot
+from alfcore.environments.blueprint import exists_already
+from alfcore.environments.gym.snapshots import plain_attributes, restore, snapshot
 from alfcore.seeding import seeded
-from alfcore.specs import ActionMasks, validate
-from alfcore.specs.masks import ACTION_MASK
+from alfcore.specs import validate
 from alfcore.specs.values import clipped_zeros
 from alfcore.steps import TimeStep
-from alfcore.storage import files
+from alfcore.storage import Stateful, files
 from alfcore.storage.plain import to_json
 from alfcore.testing.assertions import failing, require, require_same
 
 
 def check_environment(env: Any, steps: int = 200, **options: Any) -> None:
-    """Play random legal actions, and raise an `AssertionError` at the first fault.
+    """Test an environment with random legal actions, and raise an `AssertionError` at any fault.
 
     It checks specs and bounds, the order of steps, seeding, aliasing, and `state_dict` if there is
-    one. Given an id or a factory, it also checks that two copies leave each other alone.
+    one. Given an id or a factory, it also checks that two copies share no state.
 
     Args:
-        env: Anything that `make_env` takes. What is built here is closed.
-        steps: The length of each of several plays.
-        options: Those of `make_env`.
+        env: Anything that `make_env` takes. An environment that is built here is also closed.
+        steps: The number of steps in each of several rollouts.
+        options: Passed to `make_env`.
+
+    Example:
+        >>> from alfcore import testing
+        >>> testing.check_environment("CartPole-v1", steps=20)
     """
-    is_built = isinstance(env, gymnasium.Env | gymnasium.vector.VectorEnv | AlfEnvironment)
+    is_built = exists_already(env)
     with contextlib.ExitStack() as stack, failing("The environment is refused."):
         made = make_env(env, **options)
         if not is_built:
@@ -118,8 +122,8 @@ def _check_state_dict(env: AlfEnvironment, steps: int) -> None:
 def _warn_of_unsaved_attributes(
     env: gymnasium.Env[Any, Any], outer: AlfEnvironment, steps: int
 ) -> None:
-    """Random play may never reach the step that reads one. But it may be scratch, so only warn."""
-    if not (hasattr(type(env), "state_dict") and hasattr(type(env), "load_state_dict")):
+    """Warn of attributes that `load_state_dict` misses. They may be scratch, so it is no error."""
+    if not issubclass(type(env), Stateful):
         return
 
     def attributes() -> set[tuple[str, str]]:
@@ -143,7 +147,7 @@ def _warn_of_unsaved_attributes(
 
 
 def _check_raw_steps(env: gymnasium.Env[Any, Any], outer: AlfEnvironment) -> None:
-    """What the adapter hides: a mask that it ignores, and arrays that are written to later.
+    """What the adapter hides: arrays that are written to later.
 
     alfcore copies observations, but a wrapper such as a frame stack may keep them.
     """
@@ -160,7 +164,3 @@ def _check_raw_steps(env: gymnasium.Env[Any, Any], outer: AlfEnvironment) -> Non
             before = [(path.replace(".0", "", 1), leaf, np.array(leaf)) for path, leaf in leaves]
     finally:
         del env.step
-    masks = ActionMasks(outer.observation_spec(), outer.action_spec())
-    if not masks and any(ACTION_MASK in (result[4] or ()) for result in seen):
-        message = f"The info's {ACTION_MASK} is not used. For that, pass mask_from_info=True."
-        warnings.warn(message, stacklevel=3)

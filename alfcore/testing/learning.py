@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from alfcore import nest
-from alfcore.algorithms import Algorithm, NeedsModelError
+from alfcore.algorithms import Algorithm, HasGamma, HasValue, NeedsModelError
 from alfcore.environments import FunctionalEnvironment, make_env
 from alfcore.environments.functional import FunctionalBatch
 from alfcore.networks.network import mode
@@ -39,20 +39,30 @@ def check_learns(
     Every action of `predict_step` must be near the best. If the algorithm has a method
     `value(time_step, state)`, that must be near the optimal value for its `gamma`. One that
     learns from data gets episodes in which the best action is taken.
+
+    Args:
+        make: Builds the algorithm from the two specs.
+        probe: The environment to solve, such as `PolicyProbe()`.
+        steps: The most that it may take. After that an `AssertionError` says what is still wrong.
+        compile: Train with compiled steps.
     """
     check_option("probe", probe, Probe)
     env = make_env(probe, _ENVS, seed=0)
     algorithm, faults = build(make, probe), [""]
 
-    def judge(run: Run) -> None:
+    def stop_if_solved(run: Run) -> None:
         faults[0] = _fault(algorithm, probe)
         if run.learner.updates and not faults[0]:
             run.stop()
 
     if algorithm.phases() or algorithm.fits():
-        options: dict[str, Any] = {"progress": False, "log_every": 100, "callbacks": [judge]}
+        options: dict[str, Any] = {
+            "progress": False,
+            "log_every": 100,
+            "callbacks": [stop_if_solved],
+        }
         if wants_data(algorithm):
-            gamma = getattr(algorithm, "gamma", 0.99)
+            gamma = algorithm.gamma if isinstance(algorithm, HasGamma) else 0.99
             options["data"] = demonstrations(FunctionalBatch(probe, _ENVS, seed=2), 256, gamma)
         train(algorithm, env, steps, compile=compile, **options)
     else:
@@ -67,12 +77,13 @@ def check_learns(
 
 @torch.no_grad()
 def _fault(algorithm: Algorithm, probe: Probe) -> str:
-    env, gamma = FunctionalBatch(probe, _EPISODES, seed=1), getattr(algorithm, "gamma", 1.0)
+    env = FunctionalBatch(probe, _EPISODES, seed=1)
+    gamma = algorithm.gamma if isinstance(algorithm, HasGamma) else 1.0
     step, state = env.reset(), algorithm.initial_state(_EPISODES)
     regret, is_live = torch.zeros(_EPISODES), torch.ones(_EPISODES, dtype=torch.bool)
     with seeded(0), mode(algorithm, training=False):
         best = probe.optimal_value(env.world.state, gamma)
-        estimate = getattr(type(algorithm), "value", lambda *_: best)(algorithm, step, state)
+        estimate = algorithm.value(step, state) if isinstance(algorithm, HasValue) else best
         while is_live.any():
             action, state, _ = algorithm.predict_step(step, state)
             clipped = nest.map_structure(

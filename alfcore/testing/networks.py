@@ -20,12 +20,12 @@ _LENGTH, _ROWS, _TOLERANCE = 5, 3, 1e-4
 def check_network(network: NetworkLike, input_spec: Nest = None) -> None:
     """Run a copy of a network in eval mode, and raise an `AssertionError` at the first fault.
 
-    It checks the specs, that `first` resets the state, that rows leave each other alone, and that
+    It checks the specs, that `first` resets the state, that batch rows are independent, and that
     one call on a sequence equals single steps, gradients included.
 
     Args:
         network: A `Network`; or with `input_spec`, a plain module or a function that builds either.
-        input_spec: What it reads.
+        input_spec: The nest of specs of the network's input.
     """
     if input_spec is None and not isinstance(network, Network):
         raise TypeError(f"{network!r} is no Network, so check_network needs its input_spec.")

@@ -25,7 +25,11 @@ class Moment(NamedTuple):
 
 
 class Probe(FunctionalEnvironment):
-    """The observation is two numbers: the cue as -1 or 1, and the time."""
+    """The base of tiny diagnostic environments whose optimal values and actions are known.
+
+    The observation is a random binary cue, as -1 or 1, and the time. The action is a choice, 0 or
+    1. With `continuous` it is a number from -1 to 1, which sets the probability of choice 1.
+    """
 
     observation_spec: Nest = TensorSpec(2)
 
@@ -35,10 +39,10 @@ class Probe(FunctionalEnvironment):
 
     @abc.abstractmethod
     def optimal_value(self, state: Moment, gamma: float) -> Tensor:
-        """The discounted return of the best policy, from states that start an episode."""
+        """Return the optimal discounted return, `[B]`, from states that start an episode."""
 
     def regret(self, state: Moment, action: Nest, gamma: float) -> Tensor:
-        """How wrong an action is, from 0 for the best to 1 for the worst."""
+        """Return how wrong each action is, `[B]`, from 0 for the best to 1 for the worst."""
         return torch.zeros_like(state.cue)
 
     def reset(self, batch_size: int) -> Moment:
@@ -53,7 +57,7 @@ class Probe(FunctionalEnvironment):
 
 
 def _chance(action: Tensor) -> Tensor:
-    """Of choice 1."""
+    """The probability of choice 1."""
     return (action[..., 0] + 1) / 2 if action.is_floating_point() else action.float()
 
 
@@ -62,7 +66,7 @@ def _ending(state: Moment, reward: Tensor) -> Transition:
 
 
 class ValueProbe(Probe):
-    """One step, which pays the cue whatever the action."""
+    """Tests value learning: one step, whose reward is the observed cue whatever the action."""
 
     def step(self, state: Moment, action: Nest) -> Transition:
         return _ending(state, state.cue)
@@ -72,7 +76,7 @@ class ValueProbe(Probe):
 
 
 class PolicyProbe(Probe):
-    """One step, which pays 1 for the choice that the cue shows."""
+    """Tests policy learning: one step, with reward 1 for the choice that the observed cue shows."""
 
     def step(self, state: Moment, action: Nest) -> Transition:
         return _ending(state, 1 - self.regret(state, action, 1))
@@ -85,7 +89,7 @@ class PolicyProbe(Probe):
 
 
 class MixedActionProbe(PolicyProbe):
-    """Pays a half for a discrete choice that is the cue, and a half for a number that is not."""
+    """Tests mixed actions: a discrete choice should match the cue, and a number oppose it."""
 
     def __init__(self) -> None:
         super().__init__()
@@ -97,7 +101,7 @@ class MixedActionProbe(PolicyProbe):
 
 
 class MaskProbe(PolicyProbe):
-    """As `PolicyProbe`, with a third choice that would pay 10 but is always masked."""
+    """Tests action masks: a `PolicyProbe` with a third choice, worth 10, that is always masked."""
 
     def __init__(self) -> None:
         super().__init__()
@@ -119,7 +123,7 @@ class MaskProbe(PolicyProbe):
 
 
 class DiscountProbe(Probe):
-    """Choice 0 pays 0.3 and ends. Choice 1 pays nothing, and leads to a last step that pays 1."""
+    """Tests discounting: choice 0 earns 0.3 at once, and choice 1 earns 1 a step later."""
 
     def step(self, state: Moment, action: Nest) -> Transition:
         is_last, waits = state.time > 0, torch.rand_like(state.cue) < _chance(action)
@@ -134,9 +138,9 @@ class DiscountProbe(Probe):
 
 
 class TruncationProbe(DiscountProbe):
-    """As `DiscountProbe`, but cut off after one step. Half the episodes start on the last step.
+    """Tests bootstrapping at time limits: a `DiscountProbe` that is truncated after one step.
 
-    So only an algorithm that bootstraps at a time limit learns that waiting is worth it.
+    Half the episodes start on the last step, so only bootstrapping shows that waiting is worth it.
     """
 
     max_episode_steps = 1
@@ -146,7 +150,7 @@ class TruncationProbe(DiscountProbe):
 
 
 class MemoryProbe(Probe):
-    """Shows the cue on the first step only. `gap` steps later, the choice that it showed pays 1."""
+    """Tests memory: the cue shows on the first step only, and must be chosen `gap` steps later."""
 
     def __init__(self, continuous: bool = False, gap: int = 3) -> None:
         super().__init__(continuous)

@@ -10,6 +10,7 @@ from alfcore import nest
 from alfcore.extras import require
 from alfcore.nest import Nest
 from alfcore.specs import BoundedTensorSpec, TensorSpec
+from alfcore.specs.padded import with_random_sizes
 from alfcore.specs.tensor_spec import Dims
 
 st = require("hypothesis.strategies", "testing")
@@ -29,7 +30,10 @@ class Pair(NamedTuple):
 
 
 def nests(leaves: Any, max_leaves: int = 8) -> Any:
-    """Dicts, lists, tuples and named tuples of `leaves`, bare and empty ones included."""
+    """Return a Hypothesis strategy for nests of up to `max_leaves` draws from `leaves`.
+
+    The nests are dicts, lists, tuples and named tuples, including empty ones and bare leaves.
+    """
 
     def containers(items: Any) -> Any:
         lists = st.lists(items, max_size=3)
@@ -41,7 +45,7 @@ def nests(leaves: Any, max_leaves: int = 8) -> Any:
 
 
 def tensor_specs(dtypes: tuple[torch.dtype, ...] = _DTYPES) -> Any:
-    """Small specs: unbounded, or with bounds that may be infinite, equal, or differ by element."""
+    """Return a Hypothesis strategy for small specs of the given dtypes, with or without bounds."""
 
     def spec(draw: Any) -> TensorSpec:
         shape, dtype = draw(shapes), draw(st.sampled_from(dtypes))
@@ -57,7 +61,7 @@ def tensor_specs(dtypes: tuple[torch.dtype, ...] = _DTYPES) -> Any:
 
 
 def values(spec: Nest, batch_size: Dims = ()) -> Any:
-    """Finite tensors that obey a nest of specs. Some leaves lie on their bounds."""
+    """Return a Hypothesis strategy for finite tensors that obey `spec`, some of them on a bound."""
 
     def value(draw: Any) -> Nest:
         noise = torch.Generator().manual_seed(draw(st.integers(0, 2**32)))
@@ -69,13 +73,13 @@ def values(spec: Nest, batch_size: Dims = ()) -> Any:
             edge = draw(st.sampled_from([None, None, one.minimum, one.maximum]))
             return drawn if edge is None else torch.tensor(edge).expand_as(drawn).clone()
 
-        return nest.map_structure(leaf, spec)
+        return with_random_sizes(nest.map_structure(leaf, spec), spec, noise)
 
     return st.composite(value)()
 
 
 def gym_spaces(max_leaves: int = 4) -> Any:
-    """Every kind of space that has a spec, in Dicts and Tuples."""
+    """Return a Hypothesis strategy for nested Gymnasium spaces of up to `max_leaves` leaves."""
 
     def containers(items: Any) -> Any:
         pairs = st.dictionaries(_KEYS, items, min_size=1, max_size=3).map(lambda d: list(d.items()))

@@ -1,21 +1,21 @@
 """Checks of what an algorithm and an environment hand to each other."""
 
+import warnings
+from collections.abc import Mapping, Sequence
 from typing import Annotated
 
-import torch
-
 from alfcore import nest
-from alfcore.algorithms import BC, Algorithm, Part
-from alfcore.algorithms.checks import require_same_specs
+from alfcore.algorithms import Algorithm, Neural, Part
+from alfcore.algorithms.base.checks import require_same_specs
 from alfcore.data import Dataset
-from alfcore.environments import AlfEnvironment
-from alfcore.nest import Nest
-from alfcore.nest.structure import join_path
+from alfcore.environments import AlfEnvironment, TensorSimulator
+from alfcore.environments.base import share_a_simulator
 from alfcore.options import check_option
 from alfcore.specs import DistributionSpec
-from alfcore.specs.distribution_spec import flatten_params
 from alfcore.specs.values import outer_shape
 from alfcore.steps import AlgStep
+from alfcore.steps.experience import require_batch
+from alfcore.updates import Phase
 
 Environment = Annotated[AlfEnvironment, "(make_env gives one)"]
 
@@ -23,6 +23,16 @@ Environment = Annotated[AlfEnvironment, "(make_env gives one)"]
 def require_acting(algorithm: Algorithm) -> None:
     if isinstance(check_option("algorithm", algorithm, Algorithm), Part):
         raise ValueError(f"{type(algorithm).__name__} chooses no action. Give it to an Agent.")
+    # The library's own `after_iteration` reads what `Neural.build` creates.
+    needs_base = type(algorithm).after_iteration.__module__.startswith("alfcore.")
+    if isinstance(algorithm, Neural) and needs_base and not hasattr(algorithm, "normalizer"):
+        raise TypeError(f"{type(algorithm).__name__}.build must call super().build().")
+
+
+def require_phases(phases: Sequence[Phase]) -> Sequence[Phase]:
+    if not isinstance(phases, Sequence) or not all(isinstance(phase, Phase) for phase in phases):
+        raise TypeError(f"phases() must return a list of Phase, but returned {phases!r:.60}.")
+    return phases
 
 
 def require_match(algorithm: Algorithm, env: AlfEnvironment) -> None:
@@ -34,15 +44,49 @@ def require_match(algorithm: Algorithm, env: AlfEnvironment) -> None:
     require_same_specs(algorithm, env.observation_spec(), env.action_spec(), "The environment's")
 
 
+def require_separate(env: AlfEnvironment | None, eval_env: AlfEnvironment) -> AlfEnvironment:
+    """Return `eval_env`, unless evaluating in it would break into the episodes of `env`."""
+    if env and share_a_simulator(env, check_option("eval_env", eval_env, Environment)):
+        raise ValueError(
+            "Evaluation needs a separate environment, but would step the same object as training. "
+            "Give make_env a factory that builds a new one at each call. If there can be only one, "
+            "pass eval_shares_env=True in place of an eval_env."
+        )
+    return eval_env
+
+
+def warn_of_wrapper_statistics(env: AlfEnvironment) -> None:
+    if env._is_normalized:
+        warnings.warn(
+            "The statistics of NormalizeObservation are not part of the policy, so evaluation in "
+            "another environment, load_policy and export will lack them. Drop that wrapper: the "
+            "algorithm's normalize_observations does the same, and is saved with the weights.",
+            stacklevel=1,
+        )
+
+
+def warn_of_privileged_group(algorithm: Algorithm, env: AlfEnvironment) -> None:
+    """Isaac Lab's "critic" group holds what a real robot cannot sense."""
+    spec = env.observation_spec()
+    has_group = isinstance(env, TensorSimulator) and isinstance(spec, Mapping) and "critic" in spec
+    if has_group and "critic_only" in algorithm.options and not algorithm.critic_only:
+        warnings.warn(
+            'The actor reads the observation group "critic" too, and will need it when deployed. '
+            'To keep it for the critic, pass critic_only=["critic"] or --critic-only critic.',
+            stacklevel=1,
+        )
+
+
 def require_data(algorithm: Algorithm, data: Dataset, env: AlfEnvironment | None = None) -> None:
     """Refuse a dataset that fits neither the algorithm nor the environment."""
     require_same_specs(algorithm, data.observation_spec, data.action_spec, "The dataset's")
-    if data.is_game and not algorithm.plays_both_seats and not isinstance(algorithm, BC):
+    if data.is_game and not (algorithm.plays_both_seats or algorithm.ignores_rewards):
         raise ValueError(
             f"The dataset is of a game for two, but {type(algorithm).__name__} would count the "
             "rewards of both as its own. Use AlphaZero, MuZero or BC."
         )
-    if getattr(env or getattr(algorithm, "rules", None), "players", 1) == 2 and not data.is_game:
+    players = env.players if env else algorithm.model_players
+    if players == 2 and not data.is_game:
         raise ValueError("In a game for two, the dataset's infos must name the 'player' to move.")
     if env and (shape := data[0].rewards.shape[1:]) != env.reward_spec().shape:
         raise ValueError(
@@ -64,15 +108,3 @@ def require_step(step: AlgStep, algorithm: Algorithm, batch_size: int, method: s
         if has_tensors and outer != (batch_size,):
             raise ValueError(f"{method}'s {name} is a batch of {outer}, not of {batch_size}.")
     require_batch(step.info, (batch_size,), f"{method}'s info")
-
-
-def require_batch(value: Nest, outer: tuple[int, ...], name: str) -> None:
-    """Refuse a nest unless all its leaves are tensors or distributions with this batch shape."""
-    for path, leaf in nest.flatten_with_path(value):
-        for part in flatten_params(leaf):
-            if not isinstance(part, torch.Tensor) or part.shape[: len(outer)] != outer:
-                got = f"shape {tuple(part.shape)}" if isinstance(part, torch.Tensor) else repr(part)
-                raise ValueError(
-                    f"{join_path(name, path)} must be a tensor whose shape starts with {outer}, "
-                    f"but got {got}. An absent value is ()."
-                )

@@ -1,6 +1,6 @@
 """Returns, lengths and infos of whole episodes."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -17,7 +17,7 @@ class EpisodeSummary(NamedTuple):
     """Summed over the steps, and over the parts of a vector reward."""
     length: int
     details: dict[str, float]
-    """Success, each part of a vector reward, and the sum and last value of each info."""
+    """Success, the score, each part of a vector reward, and the sum and last value of each info."""
 
 
 class EpisodeTracker:
@@ -32,7 +32,7 @@ class EpisodeTracker:
         specs = nest.flatten((env.reward_spec(), env.env_info_spec()))
         self._sums = [np.zeros((env.batch_size, *spec.shape)) for spec in specs]
         self._latest = [np.zeros_like(total) for total in self._sums]
-        self._successes: list[bool | None] = []
+        self._outcomes: list[dict[str, float]] = []
         self.lengths = np.zeros(env.batch_size, np.int64)
         """Of the episodes under way."""
 
@@ -41,34 +41,31 @@ class EpisodeTracker:
         step_types = time_step.step_type.tolist()
         if StepType.LAST in step_types:
             ended = (row for row, step_type in enumerate(step_types) if step_type == StepType.LAST)
-            self._successes += map(self._env.is_success, ended)
+            self._outcomes += map(self._outcome, ended)
 
-    def update(self, steps: TimeStep) -> list[EpisodeSummary]:
-        """Take in the steps observed since the last update, `[T, B]`."""
+    def update(self, steps: TimeStep, successes: Any = ()) -> list[EpisodeSummary]:
+        """Take in the steps since the last update, `[T, B]`.
+
+        Where those were not observed, `successes` may give a flag for each.
+        """
         step_type, *columns = nest.flatten(
             nest.tensor_to_array((steps.step_type, steps.reward, steps.env_info))
         )
-        counts = step_type != StepType.FIRST
-        starts, ended = np.zeros_like(self.lengths), []
-        endings = np.argwhere(step_type == StepType.LAST).tolist()
-        successes = self._successes or [None] * len(endings)
-        for (time, row), is_success in zip(endings, successes, strict=True):
-            span = slice(starts[row], time + 1), row
-            self.lengths[row] += np.count_nonzero(counts[span])
-            for total, latest, column in zip(self._sums, self._latest, columns, strict=True):
-                total[row] += column[span].sum(0, np.float64)
-                latest[row] = column[time, row]
-            ended.append(self.end(row, is_success))
-            starts[row] = time + 1
-        rest = np.arange(len(step_type))[:, None] >= starts
-        self.lengths += (counts & rest).sum(0)
-        for total, latest, column in zip(self._sums, self._latest, columns, strict=True):
-            total += column.sum(
-                0, np.float64, where=np.expand_dims(rest, tuple(range(2, column.ndim)))
-            )
+        is_last, counts = step_type == StepType.LAST, (step_type != StepType.FIRST).astype(np.int64)
+        for latest, column in zip(self._latest, columns, strict=True):
             latest[...] = column[-1]
-        self._successes = []
-        return ended
+        totals = zip([self.lengths, *self._sums], [counts, *columns], strict=True)
+        lengths, *sums = _add_by_episode(totals, is_last)
+        rows, finals = is_last.nonzero()[1].tolist(), [column[is_last] for column in columns]
+        if len(successes):
+            flags = nest.tensor_to_array(successes)[is_last].tolist()
+            self._outcomes = [{"success": float(flag)} for flag in flags]
+        details, self._outcomes = self._outcomes or [{} for _ in rows], []
+        if self._paths or sums[0].ndim > 1:
+            each = zip(zip(*sums, strict=True), zip(*finals, strict=True), details, strict=True)
+            details = [self._details(*episode) for episode in each]
+        returns = sums[0].sum(tuple(range(1, sums[0].ndim))).tolist()
+        return list(map(EpisodeSummary, rows, returns, lengths.tolist(), details))
 
     def state_dict(self) -> list[np.ndarray]:
         return [self.lengths, *self._sums, *self._latest]
@@ -77,23 +74,60 @@ class EpisodeTracker:
         for array, saved in zip(self.state_dict(), state, strict=True):
             array[...] = saved
 
-    def end(self, row: int, is_success: bool | None = None) -> EpisodeSummary:
+    def end(self, row: int) -> EpisodeSummary:
         """Close the episode of one row, as far as it has got."""
-        reward = self._sums[0][row]
-        details = _entries("return", reward) if reward.ndim else {}
-        for path, total, last in zip(self._paths, self._sums[1:], self._latest[1:], strict=True):
-            if path == PLAYER and self._env.players == 2:
-                continue
-            details |= _entries(f"info/{path}/sum", total[row])
-            details |= _entries(f"info/{path}/last", last[row])
-        if is_success is None and "info/is_success/last" in details:
-            is_success = details["info/is_success/last"] > 0
-        if is_success is not None:
-            details["success"] = float(is_success)
-        episode = EpisodeSummary(row, float(reward.sum()), int(self.lengths[row]), details)
+        sums, finals = ([array[row] for array in arrays] for arrays in (self._sums, self._latest))
+        details = self._details(sums, finals, {})
+        episode = EpisodeSummary(row, float(sums[0].sum()), int(self.lengths[row]), details)
         for total in (self.lengths, *self._sums):
             total[row] = 0
         return episode
+
+    def _outcome(self, row: int) -> dict[str, float]:
+        outcome = {"success": self._env.is_success(row), "score": self._env.unwrapped_return(row)}
+        return {name: float(value) for name, value in outcome.items() if value is not None}
+
+    def _details(
+        self, sums: Sequence[Any], finals: Sequence[Any], outcome: dict[str, float]
+    ) -> dict[str, float]:
+        """Of one episode, from the sums and the final values of its reward and its infos."""
+        details = _entries("return", sums[0]) if sums[0].ndim else {}
+        for path, total, last in zip(self._paths, sums[1:], finals[1:], strict=True):
+            if path == PLAYER and self._env.players == 2:
+                continue
+            details |= _entries(f"info/{path}/sum", total)
+            details |= _entries(f"info/{path}/last", last)
+        if "info/is_success/last" in details:
+            details["success"] = float(details["info/is_success/last"] > 0)
+        return details | outcome
+
+
+def _add_by_episode(
+    totals: Iterable[tuple[np.ndarray, np.ndarray]], is_last: np.ndarray
+) -> Iterator[np.ndarray]:
+    """Add `[T, B]` values to running totals, `[B]`, which start again after each LAST step.
+
+    Yields the totals of the episodes that have ended, in the order of their ends.
+    """
+    if not is_last.any():
+        for total, values in totals:
+            total += values.sum(0, total.dtype)
+            yield total[:0]
+        return
+    # With the columns laid end to end, each piece of an episode is one span.
+    length, ends_episode = len(is_last), is_last.T.ravel()
+    ends_column = np.arange(ends_episode.size) % length == length - 1
+    ends = np.flatnonzero(ends_episode | ends_column)
+    starts = np.concatenate([[0], ends[:-1] + 1])
+    is_whole = ends_episode[ends]
+    order = np.argsort(ends[is_whole] % length, kind="stable")
+    for total, values in totals:
+        flat = values.swapaxes(0, 1).reshape(-1, *values.shape[2:])
+        spans = np.add.reduceat(flat, starts, dtype=total.dtype)
+        spans[starts % length == 0] += total
+        total[...] = spans[ends_column[ends]]
+        total[is_last[-1]] = 0
+        yield spans[is_whole][order]
 
 
 def _entries(name: str, values: Any) -> dict[str, float]:

@@ -1,7 +1,9 @@
 """The processes of a data-parallel run. With one process, every exchange here is the identity."""
 
 import atexit
+import functools
 import os
+import time
 from collections.abc import Callable, Sequence
 from datetime import timedelta
 from typing import Any
@@ -22,9 +24,17 @@ class LostRankError(RuntimeError):
 def connect(timeout: float) -> None:
     """Join the processes that torchrun has started, unless the caller has set up a group."""
     if int(os.environ.get("WORLD_SIZE", 1)) > 1 and not dist.is_initialized():
-        backend = "cpu:gloo,cuda:nccl" if torch.cuda.is_available() else "gloo"
+        has_nccl = torch.cuda.is_available() and dist.is_nccl_available()  # Windows has none
+        backend = "cpu:gloo,cuda:nccl" if has_nccl else "gloo"
         dist.init_process_group(backend, timeout=timedelta(seconds=timeout))
-        atexit.register(lambda: dist.is_initialized() and dist.destroy_process_group())
+        atexit.register(_disconnect)
+
+
+def _disconnect() -> None:
+    if dist.is_initialized():
+        # gloo's threads may need the GIL to free their last tensors, and abort once Python ends.
+        time.sleep(0.2)
+        dist.destroy_process_group()
 
 
 class Ranks:
@@ -33,6 +43,7 @@ class Ranks:
     def __init__(self, *, alone: bool = False) -> None:
         is_group = not alone and dist.is_available() and dist.is_initialized()
         self.rank, self.size = (dist.get_rank(), dist.get_world_size()) if is_group else (0, 1)
+        self._backends = dist.get_backend_config() if is_group else ""
 
     def gather(self, value: Any) -> list[Any]:
         """Each rank's plain data."""
@@ -85,13 +96,21 @@ class Ranks:
         return parts
 
     def _call(self, collective: Callable[..., Any], *arguments: Any) -> None:
+        device = next(each.device for each in arguments if isinstance(each, Tensor))
         try:
-            collective(*arguments)
+            is_served = f"{device.type}:" in self._backends
+            collective(*arguments, group=None if is_served else _gloo_beside(dist.group.WORLD))
         except RuntimeError as error:
             raise LostRankError(
                 f"Rank {self.rank} has lost another rank, which died, failed or gave no answer "
                 f"within rank_timeout: {str(error).strip()[:300]}"
             ) from None
+
+
+@functools.lru_cache(maxsize=1)
+def _gloo_beside(world: Any) -> Any:
+    """A group of the same ranks, for a caller's `init_process_group("nccl")`, which has no CPU."""
+    return dist.new_group(backend="gloo")
 
 
 def _pack(tensors: Sequence[Tensor]) -> Tensor:

@@ -1,16 +1,22 @@
 """Where the records of a run go: JSON Lines, TensorBoard and the screen."""
 
+import functools
 import json
 import math
+import os
 import sys
+import time
+import warnings
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
 
 from alfcore.extras import require
+from alfcore.options import P
 
 Reporter = Callable[[Mapping[str, float]], None]
+Opener = Callable[P, AbstractContextManager[Reporter]]
 
 _PLAIN_LINES = 20
 _SHOWN = {
@@ -50,21 +56,63 @@ def read_metrics(path: Path) -> list[dict[str, float]]:
     return records
 
 
+def _expendable(name: str) -> Callable[[Opener[P]], Opener[P]]:
+    """For a reporter that only shows the metrics: if it cannot write, the run goes on without."""
+
+    def decorate(opener: Opener[P]) -> Opener[P]:
+        @functools.wraps(opener)
+        @contextmanager
+        def opened(*args: P.args, **kwargs: P.kwargs) -> Iterator[Reporter]:
+            stack, has_failed = ExitStack(), False
+
+            def attempt(action: Callable[..., Any], *arguments: Any) -> Any:
+                nonlocal has_failed
+                try:
+                    return action(*arguments)
+                except OSError as error:
+                    if not has_failed:
+                        message = f"Cannot write {name}, so training goes on without: {error}"
+                        warnings.warn(message, stacklevel=1)
+                    has_failed = True
+
+            write = attempt(stack.enter_context, opener(*args, **kwargs))
+            try:
+                yield lambda record: None if has_failed else attempt(write, record)
+            finally:
+                attempt(stack.close)
+
+        return opened
+
+    return decorate
+
+
+@_expendable("TensorBoard's events")
 @contextmanager
 def tensorboard_writer(folder: Path, steps: int) -> Iterator[Reporter]:
     """Writes each metric as a scalar. What the folder holds from after `steps` is hidden."""
     require("tensorboard", "tensorboard")
-    from torch.utils.tensorboard import SummaryWriter
+    # SummaryWriter writes in a thread, whose errors end as tracebacks.
+    from tensorboard.compat.proto.event_pb2 import Event
+    from tensorboard.summary.writer.record_writer import RecordWriter
+
+    def add(**fields: Any) -> None:
+        RecordWriter(file).write(Event(wall_time=time.time(), **fields).SerializeToString())
+        file.flush()
 
     def write(record: Mapping[str, float]) -> None:
-        for name in record.keys() - {"steps"}:
-            writer.add_scalar(name, float(record[name]), record["steps"])
-        writer.flush()
+        values = [{"tag": tag, "simple_value": x} for tag, x in record.items() if tag != "steps"]
+        add(step=int(record["steps"]), summary={"value": values})
 
-    with SummaryWriter(folder, purge_step=steps + 1 if steps else None) as writer:
+    folder.mkdir(parents=True, exist_ok=True)
+    # TensorBoard reads the files in the order of their names.
+    with (folder / f"events.out.tfevents.{time.time():.6f}.{os.getpid()}").open("wb") as file:
+        add(file_version="brain.Event:2")
+        for _ in range(2):  # it hides nothing at the first start that it sees in a folder
+            add(step=steps + 1, session_log={"status": "START"})
         yield write
 
 
+@_expendable("the progress")
 @contextmanager
 def progress_display(total: int, start: int = 0) -> Iterator[Reporter]:
     """A bar on a terminal, and else about twenty plain lines. Both go to standard error."""

@@ -1,5 +1,6 @@
 """How an algorithm trains: phases, their sources, update rules and schedules."""
 
+from alfcore.updates.feeds import Feed, FeedContext, Iteration, Source
 from alfcore.updates.phases import Fit, Phase, Update
 from alfcore.updates.rules import Objective, Optimize, UpdateRule
 from alfcore.updates.schedules import (
@@ -10,13 +11,17 @@ from alfcore.updates.schedules import (
     Scheduled,
     set_progress,
 )
-from alfcore.updates.sources import Replay, Rollout
+from alfcore.updates.sources import Imagined, Replay, Rollout
 from alfcore.updates.trust_region import TrustRegion
 
 __all__ = [
     "CosineSchedule",
     "ExponentialSchedule",
+    "Feed",
+    "FeedContext",
     "Fit",
+    "Imagined",
+    "Iteration",
     "LinearSchedule",
     "Objective",
     "Optimize",
@@ -25,6 +30,7 @@ __all__ = [
     "Rollout",
     "Schedule",
     "Scheduled",
+    "Source",
     "TrustRegion",
     "Update",
     "UpdateRule",

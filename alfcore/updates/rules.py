@@ -34,7 +34,10 @@ class Outcome(NamedTuple):
 
 
 class Objective:
-    """The loss that a rule minimises on one batch, as a function of the rule's parameters."""
+    """The loss on one batch as a function of the parameters, as an `UpdateRule` receives it.
+
+    The learner builds it. `parameters` lists the tensors that the rule trains.
+    """
 
     def __init__(
         self,
@@ -50,13 +53,17 @@ class Objective:
     def __call__(
         self, parameters: Sequence[Tensor] | None = None
     ) -> tuple[Tensor, dict[str, Tensor]]:
-        """The loss and the metrics, at `parameters` or the current ones. All are differentiable."""
+        """Return the differentiable loss and metrics, at `parameters` or at the current values."""
         losses, metrics, _ = self._current if parameters is None else self._evaluate(parameters)
         first, *others = (losses[name] for name in self._loss_names)
         return sum(others, first), metrics
 
     def gradient(self) -> list[Tensor]:
-        """The gradient of the loss at the current parameters."""
+        """Return the gradient of the loss for each parameter, at the current values.
+
+        Raises:
+            ValueError: If a parameter has been frozen, or no gradient reaches it.
+        """
         if frozen := [
             n for n, p in zip(self._names, self.parameters, strict=True) if not p.requires_grad
         ]:
@@ -76,32 +83,32 @@ class Objective:
 
 
 class UpdateRule(abc.ABC):
-    """Finds a direction, which only reads, and then applies it, which only writes.
+    """The base of the rules that turn a loss into a change of parameters.
 
-    In between, the learner checks that all is finite. Mark either method `@eager` to let it loop
-    or branch on values, as a line search does.
+    `direction` only reads, and `apply` only writes. In between, the learner checks that all is
+    finite. Mark either method `@eager` to let it loop or branch on values, as a line search does.
     """
 
     def initial_state(self, parameters: Sequence[Tensor]) -> Nest:
-        """What `apply` keeps between updates. The learner owns it."""
+        """Return the state that `apply` keeps between updates, which the learner holds."""
         return ()
 
     def save(self, state: Nest) -> Any:
-        """A state as plain data and tensors, for a checkpoint."""
+        """Return `state` as plain data and tensors, for a checkpoint."""
         return nest.flatten(state)
 
     def restore(self, saved: Any, parameters: Sequence[Tensor]) -> Nest:
-        """The inverse of `save`."""
+        """Return the state that `save` turned into `saved`, on the device of `parameters`."""
         leaves = nest.to_device(saved, parameters[0].device)
         return nest.pack_sequence_as(self.initial_state(parameters), leaves)
 
     def direction(self, objective: Objective) -> list[Tensor]:
-        """One tensor for each parameter. By default, the gradient."""
+        """Return one tensor for each parameter to pass to `apply`, by default the gradient."""
         return objective.gradient()
 
     @abc.abstractmethod
     def apply(self, parameters: Sequence[Tensor], direction: Sequence[Tensor], state: Nest) -> None:
-        """Change the parameters, and the tensors of the state, in place."""
+        """Update the parameters from `direction`, and the tensors of `state`, in place."""
 
 
 class OptimizerState(NamedTuple):
@@ -111,9 +118,12 @@ class OptimizerState(NamedTuple):
 
 
 class Optimize(UpdateRule):
-    """Clips the gradient's norm, and steps a `torch.optim` optimizer.
+    """The default update rule, which clips the gradient and steps a `torch.optim` optimizer.
 
-    A learning rate that is a tensor, such as a scheduled option, is read anew at each step.
+    Args:
+        learning_rate: A number, or a tensor such as a scheduled option, which is read at each step.
+        optimizer: A name, or a callable `(parameters, lr=...)` that returns an optimizer.
+        max_grad_norm: Clip the joint norm of all gradients to this. `None` does not clip.
     """
 
     def __init__(
@@ -125,6 +135,7 @@ class Optimize(UpdateRule):
         if isinstance(optimizer, str) and optimizer not in _OPTIMIZERS:
             raise ValueError(f"optimizer must be one of {list(_OPTIMIZERS)}, not {optimizer!r}.")
         self.learning_rate, self.max_grad_norm = learning_rate, max_grad_norm
+        self._is_built_in = isinstance(optimizer, str)
         self._make, self._settings = (
             _OPTIMIZERS[optimizer] if isinstance(optimizer, str) else (optimizer, {})
         )
@@ -140,11 +151,15 @@ class Optimize(UpdateRule):
         return OptimizerState(optimizer, [{} for _ in parameters])
 
     def save(self, state: OptimizerState) -> Any:
-        return {"kind": type(state.optimizer).__name__, "slots": state.slots}
+        saved = {"kind": type(state.optimizer).__name__, "slots": state.slots}
+        shared = {"state": _shared_state(state.optimizer), "group": _group_state(state.optimizer)}
+        return saved | {name: entries for name, entries in shared.items() if entries}
 
     def restore(self, saved: Any, parameters: Sequence[Tensor]) -> OptimizerState:
         state = self.initial_state(parameters)
-        if saved["kind"] == type(state.optimizer).__name__ and any(saved["slots"]):
+        if saved["kind"] != type(state.optimizer).__name__:
+            return state
+        if any(saved["slots"]):
             self._require_fitting(saved["slots"], parameters)
             # The optimizer knows each slot's device and dtype.
             groups = state.optimizer.state_dict()["param_groups"]
@@ -154,6 +169,11 @@ class Optimize(UpdateRule):
                 for name, slot in state.optimizer.state.pop(parameter).items():
                     is_alike = isinstance(slot, Tensor) and slot.shape == parameter.shape
                     slots[name] = _laid_out_like(parameter, slot) if is_alike else slot
+        for name, own in (
+            ("state", state.optimizer.state),
+            ("group", state.optimizer.param_groups[0]),
+        ):
+            own.update(nest.to_device(saved.get(name, {}), parameters[0].device))
         return state
 
     def apply(
@@ -180,6 +200,10 @@ class Optimize(UpdateRule):
                     slots,
                 )
             optimizer.step()
+            if not self._is_built_in:  # others may add entries to their state, or replace them
+                own_state.update(_shared_state(optimizer))
+                for parameter, slots in zip(parameters, state.slots, strict=True):
+                    slots.update(optimizer.state[parameter])
         finally:
             group.update(kept)
             optimizer.state = own_state
@@ -193,6 +217,22 @@ class Optimize(UpdateRule):
             self.apply(twins, list(map(torch.ones_like, twins)), trial := self.initial_state(twins))
         for own, slots in zip(trial.slots, saved, strict=True):
             require_like(slots, own, "the optimizer's state", same_shapes=True)
+
+
+def _shared_state(optimizer: torch.optim.Optimizer) -> dict[Any, Any]:
+    """What an optimizer keeps under keys other than parameters, as MADGRAD does its step count."""
+    return {key: value for key, value in optimizer.state.items() if not isinstance(key, Tensor)}
+
+
+def _group_state(optimizer: torch.optim.Optimizer) -> dict[str, Any]:
+    """What an optimizer has written to its parameter group, as Prodigy does its step size."""
+    [group], defaults = optimizer.param_groups, optimizer.defaults
+    return {
+        name: value
+        for name, value in group.items()
+        if name not in ("params", "lr")
+        and (name not in defaults or isinstance(value, Tensor) or value != defaults[name])
+    }
 
 
 def total_norm(tensors: Sequence[Tensor]) -> Tensor:

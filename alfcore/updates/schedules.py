@@ -13,6 +13,8 @@ from alfcore.options import NonNegative, Option, check_option
 Schedule: TypeAlias = Callable[[float], float]
 """A value as a function of the share of the run that is done, from 0 to 1."""
 
+_CHECKED_POINTS = 100
+
 
 @dataclass(frozen=True)
 class Ramp:
@@ -32,23 +34,37 @@ class Ramp:
 
 
 class LinearSchedule(Ramp):
-    """A straight line from `start` to `end`."""
+    """A value that changes linearly over a run, for an option such as a learning rate.
+
+    Args:
+        start: The value at the start of the run.
+        end: The final value.
+        until: The fraction of the run after which the value stays at `end`.
+
+    Example:
+        >>> from alfcore.updates import LinearSchedule
+        >>> schedule = LinearSchedule(1.0, 0.0, until=0.5)
+        >>> schedule(0.0), schedule(0.25), schedule(0.9)
+        (1.0, 0.5, 0.0)
+    """
 
     def __call__(self, progress: float) -> float:
+        """Return the value when the fraction `progress` of the run is done."""
         share = self._share(progress)
         return (1 - share) * self.start + share * self.end
 
 
 class CosineSchedule(Ramp):
-    """Half a cosine wave from `start` to `end`."""
+    """Cosine annealing from `start` to `end`, over the first fraction `until` of a run."""
 
     def __call__(self, progress: float) -> float:
+        """Return the value when the fraction `progress` of the run is done."""
         share = (1 - math.cos(math.pi * self._share(progress))) / 2
         return (1 - share) * self.start + share * self.end
 
 
 class ExponentialSchedule(Ramp):
-    """From `start` to `end` by the same factor in each stretch of the run."""
+    """Geometric change from `start` to `end`, both above 0, over the fraction `until` of a run."""
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -58,6 +74,7 @@ class ExponentialSchedule(Ramp):
             )
 
     def __call__(self, progress: float) -> float:
+        """Return the value when the fraction `progress` of the run is done."""
         return self.start * math.pow(self.end / self.start, self._share(progress))
 
 
@@ -71,22 +88,42 @@ class Dial(nn.Module):
         self._name, self._accepts, self._progress = name, accepts, 0.0
         self.setting: float | Schedule = 0.0
         self.is_reassigned = False
+        self._checked: Any = object()
         self.register_buffer("value", torch.zeros(()))
 
     def set(self, setting: float | Schedule) -> None:
         self.setting = setting
         self.turn(self._progress)
 
+    def assign(self, setting: float | Schedule) -> None:
+        """Replace the setting that the option was built with."""
+        self.set(setting)
+        self.is_reassigned = True
+
+    def require_valid_until(self, last: float) -> None:
+        """Refuse now a schedule that would leave the option's range during the run."""
+        if callable(self.setting):
+            for point in range(1, _CHECKED_POINTS + 1):
+                progress = last * point / _CHECKED_POINTS
+                name = f"{self._name} at {progress:.0%} of its schedule"
+                check_option(name, self.setting(progress), self._accepts)
+
     def turn(self, progress: float) -> None:
         value = self.setting(progress) if callable(self.setting) else self.setting
-        self.value.fill_(check_option(self._name, value, self._accepts))
+        if value is not self._checked:  # a constant comes here in every iteration
+            self._checked = check_option(self._name, value, self._accepts)
+        self.value.fill_(self._checked)
         self._progress = progress
 
 
 class Scheduled:
-    """Declares an option that takes a number or a schedule, and is read as a tensor.
+    """Declares an algorithm's option that takes a number or a schedule, and is read as a tensor.
 
-    Write `clip: Scheduled = Scheduled(0.2)` in the class. It may be assigned during a run.
+    Write `clip: Scheduled = Scheduled(0.2)` in the class. The option may be assigned during a run.
+
+    Args:
+        default: A number, or a function of the fraction of the run that is done.
+        accepts: The annotation that every value is checked against.
     """
 
     def __init__(self, default: float | Schedule, accepts: Any = NonNegative) -> None:
@@ -113,7 +150,7 @@ class Scheduled:
 
 
 def set_progress(module: nn.Module, progress: float) -> None:
-    """Move every scheduled option of `module` and its parts to `progress`, from 0 to 1."""
+    """Set each scheduled option in `module` and its submodules for `progress`, from 0 to 1."""
     for dial in dials_of(module).values():
         dial.turn(progress)
 

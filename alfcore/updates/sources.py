@@ -1,78 +1,85 @@
-"""Where a phase gets its batches."""
+"""The built-in sources of batches: the latest rollout, the replay buffer, and a model."""
 
-from collections.abc import Iterator, Mapping
+import dataclasses
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
-from typing import Any, Literal, NamedTuple
+from typing import Any, ClassVar, Literal, Self
 
 import numpy as np
 import torch
 from torch import Tensor
+from typing_extensions import override
 
+from alfcore import nest
 from alfcore.data import Hindsight
-from alfcore.options import Count, Fraction, NonNegative, Positive, Whole, resolve_options
-from alfcore.specs.distribution_spec import map_params
-from alfcore.steps import Experience, valid_mask
+from alfcore.options import Count, Fraction, NonNegative, Positive, Whole, check_fields
+from alfcore.steps import Experience, eager, is_eager
+from alfcore.updates.feeds import Feed, FeedContext, Source
+from alfcore.updates.replay_feed import ReplayFeed
+from alfcore.updates.rollout_feed import RolloutFeed, Windows, all_windows
 
 _USUAL_LENGTH = 128
 _USUAL_STEPS = 1024
-_STEPS_BETWEEN_REPLAYS = 64
-
-
-class Windows(NamedTuple):
-    """N windows of W rows each in a `[T, B]` experience. Both fields are `[W, N]`."""
-
-    places: Tensor
-    """`row * B + column`."""
-    valid: Tensor
-
-    def cut(self, experience: Experience) -> Experience:
-        """The windows as one `[W, N]` experience."""
-        flat = self.places.flatten()
-
-        def gather(leaf: Tensor) -> Tensor:  # both ways beat indexing by rows and columns
-            if leaf.ndim == 2:
-                return leaf.take(self.places)
-            return leaf.flatten(0, 1).index_select(0, flat).view(self.places.shape + leaf.shape[2:])
-
-        batch: Experience = map_params(gather, experience._replace(valid=()))
-        return batch._replace(valid=self.valid)
-
-    def share(self, rank: int, size: int) -> "Windows":
-        """One of `size` parts of equal shape. Spare slots hold a window that is not valid."""
-        count = self.valid.shape[1]
-        chosen = rank + size * torch.arange(-(-count // size), device=self.valid.device)
-        places, valid = (field[:, chosen % count] for field in self)
-        return Windows(places, valid & (chosen < count))
+# All sources that draw from one replay buffer must agree on these.
+_FILLING = ("warmup_steps", "unroll_length", "replay_size", "state_stride", "frame_stacks")
 
 
 @dataclass(frozen=True)
-class Rollout:
-    """The experience just collected: whole, or in shuffled minibatches of windows."""
+class Rollout(Source):
+    """The on-policy source: the experience just collected, whole or in shuffled minibatches.
+
+    Args:
+        unroll_length: Steps of each environment in an iteration. By default 128, or 1,024 over all
+            of them if that is more.
+        epochs: Passes over the rollout.
+        batch_size: The most transitions in a minibatch. By default an epoch is one batch.
+        window: Successive transitions that stay together, and start from their stored state. By
+            default all of an environment's do.
+        bootstrap: Give each window one more row, which holds the result of its last transition.
+    """
+
+    needs_own_length: ClassVar[bool] = True
 
     unroll_length: Count | None = None
-    """Steps of each environment in an iteration. By default 128, or 1,024 over all if more."""
     epochs: Count = 1
     batch_size: Count | None = None
-    """The most transitions in a minibatch. By default an epoch is one batch."""
     window: Count | None = None
-    """Successive transitions that stay together, starting from their stored state. Default: all."""
     bootstrap: bool = True
-    """Give each window one more row, which holds the result of its last transition."""
 
     def __post_init__(self) -> None:
-        vars(self).update(resolve_options(Rollout, vars(self)))
+        check_fields(self)
 
+    @override
+    def open(self, context: FeedContext) -> Feed:
+        return RolloutFeed(self, context)
+
+    @override
     def length_for(self, num_envs: int) -> int:
         return self.unroll_length or max(_USUAL_LENGTH, _USUAL_STEPS // num_envs)
 
+    @override
     def updates_per_iteration(self, length: int, num_envs: int) -> float:
         return self.epochs * max(length * num_envs / (self.batch_size or float("inf")), 1)
+
+    @override
+    def beside(self, leading: Source) -> Source:
+        """If the controller has a replay buffer, the part gets as much training from that."""
+        if self.unroll_length:
+            return self
+        if (replay := leading.replay) is None:
+            return dataclasses.replace(self, unroll_length=leading.unroll_length)
+        size, window = self.batch_size or replay.batch_size, self.window or replay.window
+        burn_in = replay.burn_in if window > 1 else 0
+        fields: dict[str, Any] = {"window": window, "burn_in": burn_in}
+        return Replay(size, self.epochs / size, data_share=replay.data_share, **fields).beside(
+            replay
+        )
 
     def batches(self, experience: Experience, random: np.random.Generator) -> Iterator[Windows]:
         """Each epoch, every valid transition once, in batches of one shape and even size."""
         length, width = len(experience.valid) - 1, experience.valid.shape[1]
         window = min(self.window or length, self.batch_size or length, length)
-        windows = self._all_windows(experience, window)
+        windows = all_windows(experience, window, self.bootstrap)
         useful = windows.valid.any(0).nonzero()[:, 0]
         if not len(useful):
             return
@@ -87,57 +94,111 @@ class Rollout:
             places, valid = windows.places[:, chosen], windows.valid[:, chosen] & is_real
             yield from map(Windows, places.unbind(1), valid.unbind(1))
 
-    def _all_windows(self, experience: Experience, window: int) -> Windows:
-        (height, width), device = experience.valid.shape, experience.valid.device
-        wanted = torch.arange(0, height - 1, window, device=device).repeat_interleave(width)
-        # A short last window starts earlier, and skips the rows that the one before has.
-        starts = wanted.clamp_max(height - 1 - window)
-        rows = starts + torch.arange(window + 1, device=device)[:, None]
-        places = rows * width + torch.arange(len(starts), device=device) % width
-        valid = valid_mask(experience.time_step.step_type.flatten()[places], skip=wanted - starts)
-        valid &= experience.valid.flatten()[places]
-        return Windows(places[: window + self.bootstrap], valid[: window + self.bootstrap])
-
 
 @dataclass(frozen=True, eq=False)
-class Replay:
-    """Windows drawn from all recent experience, from the run's dataset, or from both.
+class Replay(Source):
+    """The off-policy source: windows from the replay buffer, from the run's dataset, or from both.
 
-    An algorithm's phases share one ring. A batch has `window + lookahead` rows. The first `window`
-    are trained on, and a loss may leave the others out. `data.Ring` and `data.Sampler` say more
-    about the options.
+    A batch has `window + lookahead` rows. The first `window` are trained on, and a loss may leave
+    the others out. An algorithm's phases share one replay buffer.
+
+    Args:
+        batch_size: Transitions in a batch. LAST steps inside a window count too.
+        updates_per_step: Batches for each transition that is collected.
+        warmup_steps: Steps with random legal actions, before the first update.
+        unroll_length: Steps of each environment in an iteration. By default 64 over all of them.
+        epochs: Updates on each batch that is drawn, which an eager preprocessing sees only once.
+        window: The successive rows that are trained on.
+        lookahead: The rows after the window, which are only bootstrapped from.
+        burn_in: The rows before the window. The learner runs the step on them for its state alone.
+        whole_episodes: Let each window be one episode that has ended, padded with its LAST step.
+        priorities: Draw by the `priority` of the step's `LossInfo`: in proportion, or by rank.
+        priority_alpha: The exponent of the priorities.
+        priority_beta: The exponent of the importance weights.
+        hindsight: Replays episodes with the goals that they achieved.
+        data_share: The share of the windows that come from the dataset. By default half.
+        replay_size: The steps that are kept of each stream, as in `data.Ring`.
+        state_stride: The recurrent state is stored once in this many steps, or with None never.
+        frame_stacks: By observation path, the axis of stacked frames, which are then stored once.
     """
 
     batch_size: Count = 256
-    """Transitions in a batch. LAST steps inside a window count too."""
     updates_per_step: Positive = 1.0
     warmup_steps: Whole = 1000
-    """Steps with random legal actions, before the first update."""
     unroll_length: Count | None = None
-    """Steps of each environment in an iteration. By default 64 over all."""
     epochs: Count = 1
-    """Updates on each batch that is drawn, which an eager preprocessing sees only once."""
     window: Count = 1
     lookahead: Count = 1
     burn_in: Whole = 0
-    """Rows before the window. The learner runs the step on them, only for its state."""
     whole_episodes: bool = False
     priorities: Literal["proportional", "rank"] | None = None
-    """Draw by the `priority` of the step's `LossInfo`."""
     priority_alpha: NonNegative = 0.6
     priority_beta: NonNegative | Tensor = 1.0
     hindsight: Hindsight | None = None
     data_share: Fraction | None = None
-    """The windows that come from the dataset. By default half, if the run has one."""
     replay_size: Count | None = None
     state_stride: Count | None = 1
     frame_stacks: Mapping[str, Any] | None = None
 
     def __post_init__(self) -> None:
-        vars(self).update(resolve_options(Replay, vars(self)))
+        check_fields(self)
 
-    def length_for(self, num_envs: int) -> int:
-        return self.unroll_length or max(_STEPS_BETWEEN_REPLAYS // num_envs, 1)
+    @override
+    def open(self, context: FeedContext) -> Feed:
+        return ReplayFeed(self, context)
 
+    @property
+    @override
+    def replay(self) -> "Replay":
+        return self
+
+    @override
     def updates_per_iteration(self, length: int, num_envs: int) -> float:
         return self.epochs * self.updates_per_step * length * num_envs
+
+    @override
+    def beside(self, leading: Source) -> Source:
+        names = _FILLING if leading.replay else ["unroll_length"]
+        fields = {name: getattr(leading.replay or leading, name) for name in names}
+        return dataclasses.replace(self, **fields)
+
+    @override
+    def with_windows(self, **fields: Any) -> Self:
+        return dataclasses.replace(self, **fields)
+
+
+@dataclass(frozen=True, eq=False)
+class Imagined(Replay):
+    """The model-based source: rollouts in a model that branch off from replayed windows.
+
+    Build it with `branching_from`. Its other fields are those of `Replay`.
+    """
+
+    imagine: Callable[[Experience], Experience] = dataclasses.field(kw_only=True)
+    real_share: Fraction = 0.0
+
+    @classmethod
+    def branching_from(
+        cls, replay: Replay, imagine: Callable[[Experience], Experience], real_share: float = 0.0
+    ) -> Self:
+        """Imagine each batch of a replay.
+
+        Args:
+            replay: Draws the real windows.
+            imagine: A pure function from those to imagined ones of the same shape, usually by
+                `models.imagine`.
+            real_share: The share of each batch that stays real.
+        """
+        fields = {field.name: getattr(replay, field.name) for field in dataclasses.fields(Replay)}
+        return cls(**fields, imagine=imagine, real_share=real_share)
+
+    @override
+    def preprocessing(self) -> list[Callable[[Experience], Experience]]:
+        def imagine(real: Experience) -> Experience:
+            imagined, columns = self.imagine(real), real.valid.shape[1]
+            is_real = torch.arange(columns, device=real.valid.device) < self.real_share * columns
+            fields = [(part.time_step, part.action, part.valid) for part in (real, imagined)]
+            steps, action, valid = nest.where(is_real[None], *fields)
+            return real._replace(time_step=steps, action=action, valid=valid)
+
+        return [eager(imagine) if is_eager(self.imagine) else imagine]

@@ -14,9 +14,15 @@ _BACKTRACKS, _SHRINK = 10, 0.8
 
 
 class TrustRegion(UpdateRule):
-    """The natural gradient, as far as it lowers the loss and keeps the metric "kl" within `max_kl`.
+    """TRPO's update rule: a natural-gradient step with a line search (Schulman et al. 2015).
 
-    "kl" must be differentiable, and 0 at the current parameters.
+    The loss must come with a differentiable metric "kl" that is 0 at the current parameters. If no
+    step lowers the loss within the KL limit, the parameters stay as they are.
+
+    Args:
+        max_kl: The largest "kl" that one update may cause.
+        solver_iterations: The most conjugate-gradient iterations.
+        damping: Added to the diagonal of the Fisher matrix.
     """
 
     def __init__(

@@ -13,7 +13,7 @@ from alfcore.distributions import (
     sample_action_distribution,
 )
 from alfcore.networks import ActorDistributionNetwork, EncodingNetwork, Percept
-from alfcore.networks.encoders import default_encoder
+from alfcore.networks.inputs.encoders import default_encoder
 from alfcore.specs import BoundedTensorSpec, TensorSpec, clip_to_spec, sample_from_spec, validate
 from alfcore.specs.distribution_spec import flatten_params, map_params
 from tests.toys import assert_close

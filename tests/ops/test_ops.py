@@ -91,3 +91,16 @@ def test_statistics_ignore_invalid_steps():
 def test_clipping_removes_only_the_gain():
     ratio, advantage = torch.tensor([2.0, 2.0, 0.5, 0.5]), torch.tensor([1.0, -1.0, 1.0, -1.0])
     assert ops.clipped_surrogate_loss(ratio, advantage, 0.25).tolist() == [-1.25, 2, -0.5, 0.75]
+
+
+def test_a_running_sum_starts_at_its_first_term_whatever_the_first_gain():
+    terms, gains = torch.tensor([1.0, 2, 4]), torch.full((3,), 0.5)
+    assert ops.running_sum(terms, gains).tolist() == [1, 2.5, 5.25]
+
+
+@pytest.mark.parametrize(
+    ("shape", "n_step", "message"), [((3, 1), 0, "at least 1"), ((3, 1, 2), 1, r"must be \[T, B")]
+)
+def test_n_step_transitions_need_a_step_and_scalar_rewards(shape, n_step, message):
+    with pytest.raises(ValueError, match=message):
+        ops.n_step_transitions(torch.ones(shape), torch.ones(3, 1), torch.ones(3, 1), 0.9, n_step)

@@ -7,7 +7,7 @@ from alfcore.environments import FunctionalEnvironment, Transition
 from alfcore.search import CEM, MPPI, Planner, RandomSearch
 from alfcore.specs import BoundedTensorSpec, TensorSpec
 from alfcore.testing.subject import StillWorld
-from alfcore.training.tracing import Compiled
+from alfcore.tracing import Compiled
 from tests.toys import assert_close
 
 

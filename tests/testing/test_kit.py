@@ -14,9 +14,11 @@ from torch import nn
 from alfcore import nest, testing
 from alfcore.algorithms import A2C, DQN, PPO
 from alfcore.environments import RandomAlfEnvironment
-from alfcore.networks import GRU, LSTM, ActorDistributionNetwork, EncodingNetwork, Network
-from alfcore.specs import TensorSpec
+from alfcore.networks import GRU, LSTM, MLP, ActorDistributionNetwork, EncodingNetwork, Network
+from alfcore.specs import BoundedTensorSpec, TensorSpec
 from alfcore.testing import strategies
+from alfcore.testing.contract import CHECKS
+from alfcore.updates import Rollout
 from examples.bit_flip import BitFlip
 from examples.cue_task import CueTask
 from examples.forager import Forager
@@ -124,9 +126,42 @@ class Backwards(A2C):
         return info.with_losses(policy=-info.losses["policy"])
 
 
+class Switching(A2C):
+    critic_backbone = MLP(norm="batch")
+
+    def train_step(self, experience, state):
+        self.critic.eval()
+        return super().train_step(experience, state)
+
+
+class Decaying(A2C):
+    def train_step(self, experience, state):
+        if self.training:
+            self.value_head.bias.data -= 1
+        return super().train_step(experience, state)
+
+
+class Disagreeing(DQN):
+    """The miniature gives both phases one replay_size, and so hides this."""
+
+    def phases(self):
+        return [self.phase(name=str(n), source=self.replay(replay_size=n)) for n in (500, 900)]
+
+
+class Procrastinating(A2C):
+    def phases(self):
+        rarely = self.update_for([self.critic, self.value_head], ["value"], every=10**6)
+        updates = [self.update_for([self.actor], ["policy", "entropy"]), rarely]
+        return [self.phase(source=Rollout(1000), updates=updates)]
+
+
 @pytest.mark.parametrize(
     ("make", "message"),
     [
+        (Switching, r"changes Switching.critic.*training. .*networks.mode\(module"),
+        (Decaying, "train_step is not pure: it writes to self. value_head.bias"),
+        (Disagreeing, "fails on its own schedule.*same replay_size"),
+        (Procrastinating, "its own schedule, Procrastinating never ran update 1 of its phase"),
         (Counting, "rollout_step is not pure: it changes .*calls"),
         (Normalizing, "train_step is not pure: it writes to self. normalizer.leaves.0.count"),
         (Clipping, "writes to an argument.*time_step.reward"),
@@ -159,6 +194,26 @@ def test_sound_algorithms_pass():
     testing.check_algorithm(Reinforce, *SPECS, skip=["truncation", "learning"])
     with pytest.raises(ValueError, match="Did you mean 'masks'"):
         testing.check_algorithm(PPO, skip=["mask"])
+
+
+class Averaging(A2C):
+    """It keeps a running statistic in training, and projects its weights after each update."""
+
+    def build(self):
+        super().build()
+        self.usual = nn.Buffer(torch.zeros(()))
+
+    def train_step(self, experience, state):
+        if self.training:
+            self.usual.lerp_(experience.time_step.reward.mean(), 0.1)
+        return super().train_step(experience, state)
+
+    def after_update(self):
+        self.value_head.weight.div_(self.value_head.weight.norm())
+
+
+def test_running_statistics_and_projected_weights_are_within_the_contract():
+    testing.check_algorithm(Averaging, *SPECS, skip=["learning"])
 
 
 def test_long_windows_and_frame_stacks_raise_no_false_alarm():
@@ -350,3 +405,9 @@ def test_assertions_name_the_leaf():
         testing.assert_nest_close({"a": [1]}, {"a": [1, 2]})
     with pytest.raises(AssertionError, match=r"value\.a has dtype torch.int64"):
         testing.assert_matches_spec({"a": torch.tensor(1)}, {"a": TensorSpec(())})
+
+
+def test_a_schedule_is_checked_without_its_long_warm_up_or_its_stacks_of_frames():
+    make = partial(DQN, warmup_steps=200_000, frame_stacks={"": 0})
+    specs = TensorSpec((4, 2)), BoundedTensorSpec((), torch.int64)
+    testing.check_algorithm(make, *specs, skip={*CHECKS, "learning"} - {"schedule"})

@@ -5,7 +5,7 @@ import torch
 
 import alfcore
 from alfcore.testing.subject import Subject
-from alfcore.training.tracing import cuda_graphs
+from alfcore.tracing import cuda_graphs
 from tests.matrix import ALGORITHMS, richest
 from tests.pretend_gpu import pretend_gpu
 from tests.toys import small_ppo

@@ -1,44 +1,65 @@
 """A run's config: all that it was built from, as JSON data."""
 
+import functools
+import inspect
 import json
 import platform
 from collections.abc import Iterator
 from importlib.metadata import version
-from types import SimpleNamespace
 from typing import Any
 
 import gymnasium
 import torch
 
 from alfcore.algorithms import Algorithm
+from alfcore.data import Dataset
 from alfcore.environments import AlfEnvironment
+from alfcore.environments.blueprint import map_sources, merge_kwargs
+from alfcore.environments.gym.gym_wrapper import action_repeat_of
 from alfcore.nest.structure import join_path
+from alfcore.options import options_of, shared_options
 from alfcore.specs import spec_to_json
 from alfcore.storage.files import VERSION
 from alfcore.training.saving.references import describe
+from alfcore.training.saving.settings import TrainConfig
+from alfcore.updates.schedules import dials_of
 
 Config = dict[str, Any]
 
 _PACKAGES = ("alfcore", "torch", "gymnasium", "numpy")
-_NOT_SAVED = {"algorithm", "env", "run_dir", "resume", "dataset"}
+# The fields of a `TrainConfig` that stand under "run" as they are. This list is part of the format.
+_SAVED = (
+    "steps data offline_steps seed schedule_steps compile device threads debug progress "
+    "tensorboard log_every eval_every eval_episodes checkpoint_every checkpoint_seconds "
+    "save_replay best_by best_is rank_timeout"
+)
 
 
-def make_config(options: SimpleNamespace, ranks: int) -> Config:
-    """From the arguments of `train`."""
+def make_config(options: TrainConfig, dataset: Dataset | None, ranks: int) -> Config:
+    """From the arguments of `train`, and the dataset that they name."""
     algorithm, kind = options.algorithm, type(options.algorithm)
-    run = {name: value for name, value in vars(options).items() if name not in _NOT_SAVED}
-    if options.dataset and options.dataset.path:
-        run["data"] = options.dataset.path
+    run = {name: getattr(options, name) for name in _SAVED.split()}
+    if options.eval_shares_env:
+        run["eval_shares_env"] = True
+    run["callbacks"] = list(map(_name, options.callbacks))
+    if dataset and dataset.path:
+        run["data"] = dataset.path
     # The arguments of a constructor of its own are unknown.
     is_declared = kind.__init__ is Algorithm.__init__
+    # Scheduled options may have been assigned since it was built, also those of its parts.
+    assigned = assigned_options(algorithm)
+    own = {name: assigned.pop(name) for name in algorithm.options if name in assigned}
     return {
         "format": VERSION,
         "algorithm": describe(kind) if is_declared else {"$object": f"{kind.__name__}.__init__"},
-        "options": describe(algorithm.options),
+        "options": describe(algorithm.options) | own,
+        **({"assigned": assigned} if assigned else {}),
         "environment": options.env and _describe_env(options.env),
-        "data": options.dataset and f"{options.dataset} ({options.dataset.fingerprint})",
-        "run": describe(run | {"eval_env": None, "callbacks": list(map(_name, run["callbacks"]))})
-        | {"eval_env": options.eval_env and _describe_env(options.eval_env)},
+        **({"normalized_by_wrapper": True} if options.env and options.env._is_normalized else {}),
+        # Also an environment that has no recipe may repeat actions.
+        **({"action_repeat": repeat} if (repeat := action_repeat_of(options.env)) > 1 else {}),
+        "data": dataset and f"{dataset} ({dataset.fingerprint})",
+        "run": describe(run) | {"eval_env": options.eval_env and _describe_env(options.eval_env)},
         "machine": {"threads": torch.get_num_threads(), "ranks": ranks},
         "versions": {"python": platform.python_version()} | {p: version(p) for p in _PACKAGES},
         "specs": {
@@ -46,6 +67,25 @@ def make_config(options: SimpleNamespace, ranks: int) -> Config:
             "action": json.loads(spec_to_json(algorithm.action_spec)),
         },
     }
+
+
+def assigned_options(algorithm: Algorithm) -> dict[str, Any]:
+    """The scheduled options that have been assigned, by dotted name, as JSON data."""
+    dials = dials_of(algorithm).items()
+    return {name: describe(dial.setting) for name, dial in dials if dial.is_reassigned}
+
+
+def with_later_options(saved: Config, algorithm: Algorithm) -> Config:
+    """A saved config with the options that came after it. Their defaults are the old behaviour."""
+    defaults = {name: option.default for name, option in options_of(type(algorithm)).items()}
+    options = describe(defaults) | without_omitted(saved["options"], type(algorithm))
+    return saved | {"options": options}
+
+
+def without_omitted(options: dict[str, Any], kind: type[Algorithm]) -> dict[str, Any]:
+    """Saved options, less any that a base omits. Format 1 may hold those for a subclass."""
+    omitted = shared_options(kind) - inspect.signature(kind).parameters.keys()
+    return {name: value for name, value in options.items() if name not in omitted}
 
 
 def differences(saved: Config, now: Config) -> dict[str, tuple[Any, Any]]:
@@ -81,14 +121,26 @@ def _describe_env(env: AlfEnvironment) -> Any:
     if env.remake is None:
         return {"$object": "an environment that existed before make_env"}
     recipe = dict(env.remake.keywords)
-    recipe["env_kwargs"] = dict(recipe["env_kwargs"] or {})
-    if isinstance(source := recipe["env"], str) and source in gymnasium.registry:
-        # Another process learns of this id only by importing the package that registers it.
-        entry = gymnasium.registry[source].entry_point
-        module = entry.partition(":")[0] if isinstance(entry, str) else entry.__module__
-        if (package := module.partition(".")[0]) not in ("gymnasium", "__main__"):
-            recipe["env"] = f"{package}:{source}"
+    recipe["env_kwargs"] = merge_kwargs(recipe["env_kwargs"])
+    recipe["env"] = map_sources(_with_package, recipe["env"])
     return describe(recipe)
+
+
+def _with_package(source: Any) -> Any:
+    """Another process learns of an id only by importing the package that registers it."""
+    if isinstance(source, str) and source in gymnasium.registry:
+        spec = gymnasium.registry[source]
+        package = _package_of(spec.entry_point or spec.vector_entry_point)
+        if package not in ("gymnasium", "__main__"):
+            return f"{package}:{source}"
+    return source
+
+
+def _package_of(entry_point: Any) -> str:
+    while isinstance(entry_point, functools.partial):
+        entry_point = entry_point.func
+    module: str = entry_point if isinstance(entry_point, str) else entry_point.__module__
+    return module.partition(":")[0].partition(".")[0]
 
 
 def _name(callback: Any) -> str:

@@ -2,11 +2,12 @@
 
 import itertools
 import json
-from collections.abc import Iterator, Mapping
+import warnings
+from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager
 from os import PathLike
 from pathlib import Path
-from typing import Any, Literal, TypeAlias
+from typing import Any, Literal
 
 import filelock
 
@@ -14,8 +15,7 @@ from alfcore.storage import UnreadableFileError, files
 from alfcore.storage.shelf import Shelf
 from alfcore.training import reporting
 from alfcore.training.saving.config import Config
-
-Which: TypeAlias = Literal["latest", "previous", "best"]
+from alfcore.training.saving.settings import Which
 
 # The workers of a process that was killed hold its lock for the moment that they outlive it.
 _LOCK_SECONDS = 1.0
@@ -56,7 +56,10 @@ class RunDirectory:
 
     def load(self, which: Which) -> Any:
         path, previous = self.checkpoint(which), self.checkpoint("previous")
-        if which == "latest" and not path.exists():  # a crash came between two renames
+        # A crash came between two renames, or a copy of the directory is incomplete.
+        if which == "latest" and not path.exists() and previous.exists():
+            message = f"{path} is missing, so the checkpoint before it is loaded."
+            warnings.warn(f"{message} That one has had less training, or none.", stacklevel=1)
             path = previous
         if not path.exists():
             what = f"{which} checkpoint" if self.has_checkpoint else "run"
@@ -71,9 +74,11 @@ class RunDirectory:
                 )
             raise
 
-    def save(self, name: Literal["latest", "best"], checkpoint: Any) -> None:
+    def save(self, name: Literal["latest", "best", "rescued"], checkpoint: Any) -> None:
         previous = self.checkpoint("previous") if name == "latest" else None
         files.write(self.checkpoint(name), files.dumps(checkpoint), previous)
+        if name == "latest":
+            self.checkpoint("rescued").unlink(missing_ok=True)
 
     def write_config(self, config: Config) -> None:
         files.write(self.config, f"{json.dumps(config, indent=2)}\n".encode())
@@ -82,18 +87,28 @@ class RunDirectory:
         with files.explaining_failure(self.metrics), self.metrics.open("a", encoding="utf-8") as f:
             f.write(reporting.json_line(record))
 
-    def rewind(self, which: Which, history: list[dict[str, float]], keeps_best: bool) -> None:
-        """Make `which` the latest checkpoint, and `history` all the metrics. Nothing is lost."""
+    def rewind(
+        self,
+        which: Which,
+        history: list[dict[str, float]],
+        keeps_best: bool,
+        replay_files: Collection[str],
+    ) -> None:
+        """Make `which` the latest checkpoint, and `history` all the metrics. Nothing is lost.
+
+        `replay_files` are those that this checkpoint needs.
+        """
         if which != "latest":
             chosen, aside = self.checkpoint(which).read_bytes(), self._new_folder("abandoned")
             files.write(
                 aside / self.metrics.name,
                 self.metrics.read_bytes() if self.metrics.exists() else b"",
             )
-            for name in {"latest", "previous", "best"} - {which}:
+            for name in {"latest", "previous", "best", "rescued"} - {which}:
                 if self.checkpoint(name).exists() and not (name == "best" and keeps_best):
-                    self.checkpoint(name).replace(aside / self.checkpoint(name).name)
+                    files.rename(self.checkpoint(name), aside / self.checkpoint(name).name)
             files.write(self.checkpoint("latest"), chosen)
+            self.shelf.hand_over(aside / self.shelf.folder.name, keep=replay_files)
         files.write(self.metrics, "".join(map(reporting.json_line, history)).encode())
 
     def clear(self) -> None:

@@ -15,7 +15,9 @@ from torch import nn
 
 from alfcore.data import Hindsight
 from alfcore.environments import AlfEnvironment
-from alfcore.environments.factory import import_object
+from alfcore.environments.naming import import_object
+from alfcore.networks import ValueHead
+from alfcore.networks.backbones import BuiltInBackbone
 from alfcore.options import P, R
 from alfcore.search import ActionOptimizer, Selection
 from alfcore.storage.plain import array_from, from_json, is_plain_array, to_json
@@ -33,6 +35,8 @@ _TRUSTED_KINDS = (
     Hindsight,
     Selection,
     ActionOptimizer,
+    BuiltInBackbone,
+    ValueHead,
 )
 
 
@@ -127,7 +131,7 @@ def _describe(value: Any, _: str) -> Any:
     found: Any = sys.modules.get(module)
     for part in path.split("."):
         found = getattr(found, part, None)
-    package = module.rpartition(".")[0]
+    package = ".".join(module.split(".")[:2])
     if package.startswith("alfcore.") and getattr(sys.modules[package], path, None) is value:
         module = package  # the public name outlasts the file that defines it
     is_importable = found is value and module != "__main__"

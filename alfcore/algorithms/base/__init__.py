@@ -1,0 +1,1 @@
+"""The base classes of algorithms, and the option groups and parts that they share."""

@@ -1,0 +1,1 @@
+"""`Agent`, and the representations and rewards that it puts beside a controller."""

@@ -1,0 +1,1 @@
+"""On-policy methods, which learn a policy from their latest rollout."""

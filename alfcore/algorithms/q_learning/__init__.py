@@ -1,0 +1,1 @@
+"""Off-policy methods, which learn Q-values from a replay buffer."""

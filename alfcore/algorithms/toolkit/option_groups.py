@@ -1,0 +1,113 @@
+"""Options that several algorithms share. A group has no behaviour."""
+
+from collections.abc import Callable, Mapping
+from typing import Any, Literal, TypeAlias
+
+from alfcore.environments import FunctionalEnvironment
+from alfcore.models.world_model import Kind
+from alfcore.networks import Backbone, NamedValueHead
+from alfcore.options import Count, Fraction, NonNegative, OptionGroup, Positive, Whole
+from alfcore.search import ActionOptimizer
+from alfcore.updates import LinearSchedule, Scheduled
+
+Rules: TypeAlias = str | FunctionalEnvironment | Callable[[], Any] | None
+"""A functional environment, its built-in id, or a function that builds it or a `Game`."""
+
+
+class RolloutOptions(OptionGroup):
+    """The options of training on each rollout for some epochs, in minibatches."""
+
+    unroll_length: Count | None = None
+    """Steps of each environment in a rollout. None means 128, or 1,024 over all if that is more."""
+    epochs: Count = 10
+    """Passes over each rollout."""
+    batch_size: Count = 256
+    """Transitions in a minibatch."""
+    sequence_length: Count = 16
+    """With memory: how many successive steps gradients flow back through."""
+
+
+class BatchOptions(OptionGroup):
+    """The options that say how large and how frequent the replayed minibatches are."""
+
+    batch_size: Count = 256
+    """Transitions in a minibatch."""
+    updates_per_step: Positive | None = None
+    """Updates for each transition that is collected. None means 1, or with memory 0.25."""
+    unroll_length: Count | None = None
+    """Steps of each environment between rounds of updates. None means 64 over all of them."""
+
+
+class BufferOptions(OptionGroup):
+    """The options that say how the replay buffer is filled."""
+
+    unroll_length: Count | None = None
+    """Steps of each environment between rounds of updates. None means 64 over all of them."""
+    warmup_steps: Whole = 1000
+    """Steps with random legal actions, before the first update."""
+    replay_size: Count | None = None
+    """Steps that the replay buffer keeps. None means a million, or as many as fit in 2 GB."""
+    frame_stacks: Mapping[str, Any] | None = None
+    """For an observation that stacks frames, its path and axis. Each frame is then stored once."""
+
+
+class WindowOptions(OptionGroup):
+    """The options of replaying windows of successive steps, which a network with memory needs."""
+
+    sequence_length: Count = 16
+    """With memory: how many successive steps are trained on together, as one window."""
+    burn_in: Whole = 4
+    """With memory: how many steps are replayed without gradients before each training window, to
+    refresh the stored state."""
+    state_stride: Count | None = 1
+    """With memory: store the recurrent state once in this many steps. With None no state is stored,
+    and windows start from zeros."""
+
+
+class ReplayOptions(BatchOptions, BufferOptions, WindowOptions):
+    """All options of learning from a replay buffer."""
+
+    n_step: Count = 1
+    """How many rewards a target adds up before it bootstraps."""
+    data_share: Fraction | None = None
+    """The share of each minibatch that comes from the dataset, if there is one. None means half."""
+    priorities: Literal["proportional", "rank"] | None = None
+    """Prioritised replay: draw transitions with large errors more often."""
+    priority_alpha: NonNegative = 0.6
+    """The exponent of the priorities. At 0, drawing is uniform."""
+    priority_beta: Scheduled = Scheduled(LinearSchedule(0.4, 1.0))
+    """The exponent of the importance weights. At 1, they fully undo the bias of the priorities."""
+
+
+class CriticOptions(OptionGroup):
+    """The options of a critic whose backbone may differ from the actor's."""
+
+    critic_backbone: Backbone | None = None
+    """The critic's layers. None means that `backbone` builds them too."""
+
+
+class ValueHeadOptions(OptionGroup):
+    """The options of a Q-network that may learn the distribution of the return."""
+
+    value_head: NamedValueHead | None = None
+    """How the critic represents a return: as a scalar (which None means), or as a categorical or
+    quantile distribution."""
+
+
+class ActionOptimizerOptions(OptionGroup):
+    """The options of finding the best continuous action without an actor."""
+
+    action_optimizer: Literal["cem", "random"] | ActionOptimizer = "cem"
+    """Finds the best continuous action. From Python, also a search.CEM or search.RandomSearch."""
+
+
+class ModelOptions(BufferOptions):
+    """The options of learning a model of the environment from the replay buffer."""
+
+    model: Kind | Rules = "ensemble"
+    """The kind of model to learn; or the true rules, such as alfcore/Pendulum."""
+    model_options: Mapping[str, Any] | None = None
+    """Arguments for the WorldModel, such as members=7, or from Python a known reward."""
+    fit_every: Count = 250
+    """Steps between fits of the model."""
+    warmup_steps: Whole = 250

@@ -1,0 +1,1 @@
+"""The environments and games that come with alfcore."""

@@ -1,0 +1,1 @@
+"""The adapters to and from Gymnasium, in this process and in workers."""

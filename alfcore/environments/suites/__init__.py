@@ -1,0 +1,1 @@
+"""What the suites of other packages need: DeepMind Control, Atari, robotics and EnvPool."""

@@ -1,0 +1,1 @@
+"""Simulators that step a whole batch of tensors, as Isaac Lab and ManiSkill do."""

@@ -1,0 +1,1 @@
+"""Recurrent cores, attention and external memory."""

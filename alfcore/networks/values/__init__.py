@@ -1,0 +1,1 @@
+"""From features to values: Q-networks, value heads and target networks."""

@@ -1,0 +1,1 @@
+"""Running a policy: to collect, to evaluate, to record or to play."""

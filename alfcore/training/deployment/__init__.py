@@ -1,0 +1,1 @@
+"""Using a saved run: as a policy, an ONNX file, a video or a plot."""

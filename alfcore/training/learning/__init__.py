@@ -1,0 +1,1 @@
+"""Turning experience into updates."""

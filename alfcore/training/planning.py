@@ -1,0 +1,46 @@
+"""How long a rollout is, and whether to compile. Both go by the planned work, never by a clock."""
+
+from collections.abc import Sequence
+
+from alfcore.algorithms import Algorithm
+from alfcore.networks import Core
+from alfcore.search import Planner
+from alfcore.training.checks import require_phases
+from alfcore.updates import Replay, Source
+
+# What compiling costs, and what it saves on each call, in seconds on a two-core machine.
+_COMPILING = 20.0
+_SAVED_ACTING = 0.0002
+_SAVED_UPDATING = 0.002
+_SAVED_PLANNING = 0.002
+_SAVED_RECURRING = 0.0003
+# With thousands of rows, the usual length would leave a run only a few iterations.
+_SIMULATOR_LENGTH, _SIMULATOR_STEPS = 24, 16_384
+
+
+def unroll_length(sources: Sequence[Source], num_envs: int, is_simulator: bool = False) -> int:
+    """The steps of each environment in an iteration."""
+    sources = sources or [Replay()]  # with nothing to learn, short ones do
+    deciding = [source for source in sources if source.needs_own_length] or sources
+    lengths = {source.length_for(num_envs) for source in deciding}
+    if len(lengths) != 1:
+        raise ValueError(f"The phases must ask for one rollout length, but ask for {lengths}.")
+    if is_simulator and not any(source.unroll_length for source in deciding):
+        return min(lengths.pop(), max(_SIMULATOR_LENGTH, _SIMULATOR_STEPS // num_envs))
+    return lengths.pop()
+
+
+def is_worth_compiling(algorithm: Algorithm, num_envs: int, steps: int) -> bool:
+    """Whether a run of this size saves more time than compiling takes."""
+    phases = require_phases(algorithm.phases())
+    sources = [*(phase.source for phase in phases), *(fit.source for fit in algorithm.fits())]
+    length = unroll_length(sources, num_envs)
+    cores = sum(isinstance(module, Core) for module in algorithm.modules())
+    planned = sum(module.horizon for module in algorithm.modules() if isinstance(module, Planner))
+    saved = length * (_SAVED_ACTING + planned * _SAVED_PLANNING)
+    for phase in phases:
+        source = phase.source
+        each = _SAVED_UPDATING + _SAVED_RECURRING * cores * (source.window or length)
+        calls = sum(1 / min(phase.updates[i].every for i in served) for _, served in phase.calls())
+        saved += source.updates_per_iteration(length, num_envs) * calls * each / phase.every
+    return saved * steps / (length * num_envs) > _COMPILING * (2 if cores else 1)

@@ -1,0 +1,88 @@
+"""The arguments of `train`, as one frozen object."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from os import PathLike
+from typing import Any, Literal, TypeAlias
+
+import torch
+
+from alfcore.algorithms import Algorithm
+from alfcore.data import Dataset
+from alfcore.environments import AlfEnvironment
+from alfcore.training.checks import require_acting
+from alfcore.updates.schedules import dials_of
+
+Which: TypeAlias = Literal["latest", "previous", "best"]
+
+
+@dataclass(frozen=True, kw_only=True)
+class TrainConfig:
+    """`train` describes each field. A step that settles one makes a copy with `replace`."""
+
+    algorithm: Algorithm
+    env: AlfEnvironment | None
+    steps: int
+    data: Dataset | str | PathLike[str] | None
+    offline_steps: int | None
+    seed: int
+    run_dir: str | PathLike[str] | None
+    resume: Any
+    """The word "auto", a `Which`, a `Run` or None."""
+    schedule_steps: int | None
+    compile: Literal["auto"] | bool
+    device: str | torch.device | None
+    threads: int | None
+    debug: bool
+    progress: bool
+    tensorboard: bool
+    log_every: int
+    eval_every: int | None
+    eval_episodes: int
+    eval_env: AlfEnvironment | None
+    eval_shares_env: bool
+    checkpoint_every: int | None
+    checkpoint_seconds: float
+    save_replay: bool
+    best_by: str | None
+    best_is: Literal["highest", "lowest"]
+    rank_timeout: float
+    callbacks: Sequence[Callable[[Any], Any]]
+
+    def __post_init__(self) -> None:
+        require_acting(self.algorithm)
+        if self.data is None and (self.offline_steps or not self.env):
+            raise ValueError("Without data, training needs an env, and can have no offline_steps.")
+        if not self.env and self.offline_steps is not None and self.offline_steps < self.steps:
+            raise ValueError("The steps after offline_steps need an env.")
+        self._check_run_dir()
+        self._check_evaluation()
+        if self.schedule_steps:
+            for dial in dials_of(self.algorithm).values():
+                dial.require_valid_until(min((self.steps - 1) / self.schedule_steps, 1.0))
+
+    def _check_run_dir(self) -> None:
+        resumes_from_disk = isinstance(self.resume, str)
+        if self.run_dir and self.resume and not resumes_from_disk:
+            raise ValueError('A run with a run_dir goes on with resume="auto", and not a Run.')
+        needs = {
+            "resume": resumes_from_disk,
+            "tensorboard": self.tensorboard,
+            "checkpoint_every": self.checkpoint_every,
+            "best_by": self.best_by,
+        }
+        for name, is_given in needs.items():
+            if is_given and not self.run_dir:
+                raise ValueError(f"{name} needs a run_dir.")
+
+    def _check_evaluation(self) -> None:
+        if self.eval_shares_env and (self.eval_env or not self.env):
+            raise ValueError("eval_shares_env needs an env, and leaves no use for an eval_env.")
+        needs = {
+            "eval_env": self.eval_env is not None,
+            "eval_shares_env": self.eval_shares_env,
+            f"best_by={self.best_by!r}": (self.best_by or "").startswith("eval/"),
+        }
+        for name, is_given in needs.items():
+            if is_given and not self.eval_every:
+                raise ValueError(f"{name} is given, but eval_every does not say when to evaluate.")

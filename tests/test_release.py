@@ -1,0 +1,83 @@
+"""Programs written against the release of format 1 keep working, and give the same results."""
+
+import importlib
+import json
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+import alfcore
+from alfcore import algorithms
+from alfcore.algorithms.base.algorithm import current_weight_name
+from alfcore.training.saving.references import describe, import_trusted
+from tests import api, recorded
+from tests.processes import weights
+from tests.toys import assert_close
+
+RELEASE = Path(__file__).parent / "formats" / "1"
+UPDATES = json.loads((RELEASE / "updates.json").read_text())
+# Another processor rounds differently. A changed formula moves these numbers by far more.
+TOLERANCE = 3e-4
+
+
+def lines(name):
+    return (RELEASE / name).read_text().splitlines()
+
+
+def test_its_names_arguments_and_flags_are_all_there():
+    assert api.broken(lines("api.txt"), api.promises(inherited=True)) == []
+
+
+def test_its_modules_import_as_the_modules_that_hold_their_code_now():
+    for name in lines("modules.txt"):
+        module = importlib.import_module(name)
+        assert module is importlib.import_module(module.__name__)
+        assert module.__spec__.name == module.__name__
+
+
+def test_a_moved_module_is_still_an_attribute_of_its_package():
+    program = "import alfcore; assert alfcore.algorithms.ppo.PPO is alfcore.algorithms.PPO"
+    subprocess.run([sys.executable, "-c", program], check=True)
+
+
+def test_its_public_objects_are_still_in_the_modules_that_defined_them():
+    public = {name: value for names in api.public().values() for name, value in names.items()}
+    for module, name in (line.split(":") for line in lines("homes.txt")):
+        assert getattr(importlib.import_module(module), name) is public[name]
+
+
+def test_the_classes_that_its_runs_may_name_are_found_and_the_public_ones_named_alike():
+    for name in lines("trusted.txt"):
+        found = import_trusted(name, allow_import=False)
+        assert found.__name__ == name.partition(":")[2]
+        if name.count(".") == 1:
+            assert describe(found) == {"$import": name}
+
+
+def test_its_algorithms_keep_their_bases():
+    for name, bases in json.loads((RELEASE / "bases.json").read_text()).items():
+        for base in bases:
+            assert issubclass(getattr(algorithms, name), getattr(algorithms, base))
+
+
+@pytest.mark.parametrize("name", UPDATES)
+def test_a_few_updates_give_what_they_gave(name):
+    run = recorded.trained(name)
+    now, then = recorded.summary(run), UPDATES[name]
+    then["weights"] = {current_weight_name(run.algorithm, n): x for n, x in then["weights"].items()}
+    for part in ("metrics", "weights"):
+        assert now[part] == pytest.approx(then[part], rel=TOLERANCE, abs=TOLERANCE)
+
+
+@pytest.mark.parametrize("name", sorted(path.name for path in (RELEASE / "resumable").iterdir()))
+def test_its_runs_resume_to_the_weights_that_they_reached(name, tmp_path, recwarn):
+    folder = shutil.copytree(RELEASE / "resumable" / name, tmp_path / name)
+    reached = weights(folder)
+    run = alfcore.resume(folder, checkpoint="previous")
+    reached = {current_weight_name(run.algorithm, name): w for name, w in reached.items()}
+    assert_close(dict(run.algorithm.state_dict()), reached, TOLERANCE)
+    notes = [line for each in recwarn for line in str(each.message).splitlines()[1:]]
+    assert [note for note in notes if not note.startswith("- versions.")] == []
