@@ -4,7 +4,7 @@ INSTALL := $(BIN)/pip install --quiet --constraint constraints.txt
 
 .PHONY: demo test test-full lint bench-learning bench-imitation bench-games
 .PHONY: bench-models bench-speed bench-search bench-replay
-.PHONY: bench-published bench-startup bench-scaling bench-curves
+.PHONY: bench-published bench-startup bench-scaling bench-curves bench-simulator
 
 demo: .venv/installed
 	$(BIN)/alfcore train ppo CartPole-v1 --steps 100000
@@ -54,6 +54,9 @@ bench-scaling: .venv/installed
 
 bench-models: .venv/installed
 	$(BIN)/python -m benchmarks.models
+
+bench-simulator: .venv/installed
+	$(BIN)/python -m benchmarks.simulator
 
 bench-replay: .venv/installed
 	$(BIN)/python -m benchmarks.replay

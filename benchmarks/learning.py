@@ -41,7 +41,10 @@ from benchmarks.rows import require_known
 from benchmarks.trainers import LIKE_THE_PEERS
 from examples import skills
 from examples.bit_flip import BitFlip
+from examples.crossq import CrossQ
 from examples.cue_task import CueTask
+from examples.qr_dqn import QRDQN
+from examples.reservoir import ReservoirDQN
 
 SEEDS, ENVS, EPISODES = (0, 1, 2), 8, 100
 
@@ -94,6 +97,11 @@ ROWS = {
     "dqn-acrobot": Row(DQN, "Acrobot-v1", 100_000, -95),
     "sac-pendulum": Row(SAC, "Pendulum-v1", 20_000, -180),
     "td3-pendulum": Row(TD3, "Pendulum-v1", 20_000, -180),
+    "td3-interleaved-pendulum": Row(partial(TD3, interleave=True), "Pendulum-v1", 20_000, -180),
+    "crossq-pendulum": Row(CrossQ, "Pendulum-v1", 10_000, -200),
+    "qr-dqn-cartpole": Row(QRDQN, "CartPole-v1", 100_000, 475),
+    "categorical-dqn-cartpole": Row(partial(DQN, value_head="categorical"), "CartPole-v1", 100_000),
+    "reservoir-dqn-cartpole": Row(ReservoirDQN, "CartPole-v1", 100_000),
     "ddpg-pendulum": Row(DDPG, "Pendulum-v1", 20_000, -180),
     "qtopt-pendulum": Row(QTOpt, "Pendulum-v1", 30_000, -200),
     "sac-cartpole": Row(SAC, "CartPole-v1", 100_000, 475),

@@ -2,7 +2,7 @@ import torch
 from torch import Tensor, nn
 
 from alfcore import AlgStep, Experience, LossInfo, TimeStep, algorithms, networks, options, specs
-from alfcore.distributions import Categorical, epsilon_greedy_sample
+from alfcore.distributions import Categorical
 from alfcore.nest import Nest
 from alfcore.updates import LinearSchedule, Scheduled
 
@@ -21,12 +21,13 @@ class C51(algorithms.OffPolicy):
         if not isinstance(spec, specs.BoundedTensorSpec) or spec.is_continuous or spec.shape:
             raise algorithms.UnsupportedSpecError(f"C51 needs one discrete action, not {spec}.")
         self.support = nn.Buffer(torch.linspace(-1, 1, self.atoms))  # in units of value_limit
-        head = networks.mlp(encoder.output_spec.numel, self.hidden_sizes, self.activation)
-        head.append(nn.Linear(self.hidden_sizes[-1], spec.num_choices * self.atoms))
+        head = networks.build_backbone(encoder.output_spec.numel, **self.backbone_options())
+        head.append(nn.Linear(head.output_size, spec.num_choices * self.atoms))
         head.append(nn.Unflatten(-1, (spec.num_choices, self.atoms)))
         self.critic = nn.ModuleDict({"encoder": encoder, "head": head})
-        self.target = networks.Target(self.critic, self.target_rate, self.target_every)
+        self.target = self.build_target(self.critic)
         self.masks = specs.ActionMasks(self.observation_spec, spec)
+        self.explore = algorithms.EpsilonGreedy(self.observation_spec, spec)
         self.state_spec = encoder.state_spec
 
     def policy(self, logits: Tensor, observation: Nest) -> Categorical:
@@ -38,13 +39,13 @@ class C51(algorithms.OffPolicy):
         index = action.long() - int(self.action_spec.minimum)
         return logits.take_along_dim(index[..., None, None], -2).squeeze(-2)
 
-    def rollout_step(self, time_step: TimeStep, state: Nest, explore: bool = True) -> AlgStep:
-        features, state = self.critic.encoder(self.percept(time_step), state, time_step.is_first())
-        policy = self.policy(self.critic.head(features), time_step.observation)
-        return AlgStep(epsilon_greedy_sample(policy, explore * self.epsilon), state)
-
     def predict_step(self, time_step: TimeStep, state: Nest) -> AlgStep:
-        return self.rollout_step(time_step, state, explore=False)
+        features, state = self.critic.encoder(self.percept(time_step), state, time_step.is_first())
+        return AlgStep(self.policy(self.critic.head(features), time_step.observation).mode, state)
+
+    def rollout_step(self, time_step: TimeStep, state: Nest) -> AlgStep:
+        greedy, state, _ = self.predict_step(time_step, state)
+        return AlgStep(self.explore(greedy, time_step, self.epsilon), state)
 
     def train_step(self, experience: Experience, state: Nest) -> AlgStep:
         batch, target = self.transitions(experience), self.target.network

@@ -10,7 +10,7 @@ from alfcore.nest import Nest
 class Curiosity(RewardPart):
     """Pays where a network cannot yet imitate a random one (Burda et al. 2019)."""
 
-    omitted_options: ClassVar = {*RewardPart.omitted_options, "memory", "memory_size"}
+    omitted_options: ClassVar = {"memory", "memory_size"}
 
     bonus: options.NonNegative = 1.0
     """What one deviation of novelty pays, beside the environment's reward."""
