@@ -4,7 +4,7 @@ import pytest
 import torch
 from hypothesis import HealthCheck, settings
 
-from alfcore.tracing.kernels import compiler_problem
+from alfcore.tracing.backend import toolchain_problem
 
 settings.register_profile(
     "seeded",
@@ -20,7 +20,7 @@ gc.set_threshold(100_000)  # tracing makes many objects, and would spend a seven
 
 
 def pytest_runtest_setup(item):
-    if item.get_closest_marker("compiles") and (problem := compiler_problem()):
+    if item.get_closest_marker("compiles") and (problem := toolchain_problem()):
         pytest.skip(problem)
 
 

@@ -1,12 +1,14 @@
-"""Tracing through torch's unstable entry points. Those of the compiler are in `kernels`.
+"""All that tracing and compiling need of torch's unstable entry points.
 
 They are imported late, so that a torch in which they have moved still trains, eagerly.
 """
 
+import functools
 import operator
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -14,13 +16,16 @@ from torch import Tensor
 from torch.distributions import Distribution
 from torch.overrides import TorchFunctionMode
 
-from alfcore.tracing import cuda_graphs, kernels
+from alfcore.tracing import cuda_graphs, kernels, native
+from alfcore.tracing.executable import Executable, Kernel
 
 FlatFunction = Callable[..., Sequence[Tensor]]
 
-# Up to this many multiplications, a fused loop beats calling the BLAS library.
-_SMALL_PRODUCT = 2**15
-
+_INDUCTOR_OPTIONS = {
+    "size_asserts": False,  # the caller has matched the shapes
+    "fallback_random": True,  # torch's own generator, so a seed gives the same noise as eagerly
+    "reorder_for_locality": torch.__version__ >= "2.13",  # before, it also reorders random draws
+}
 
 _is_interpreting = ContextVar("is_interpreting", default=False)
 
@@ -37,7 +42,21 @@ def interpreting() -> Iterator[None]:
 
 def toolchain_problem() -> str | None:
     """Why nothing can be compiled on this machine, if that is so."""
-    return None if _is_interpreting.get() else kernels.compiler_problem()
+    return None if _is_interpreting.get() or kernels.compiler() else _inductor_problem()
+
+
+@functools.cache
+def _inductor_problem() -> str | None:
+    """Inductor knows further compilers, such as Microsoft's."""
+    try:
+        from torch._inductor.cpp_builder import get_cpp_compiler
+
+        get_cpp_compiler()
+    except ImportError as error:
+        return f"torch {torch.__version__} lacks an entry point that compiling needs ({error})"
+    except Exception:
+        return "there is no working C++ compiler"
+    return None
 
 
 class Graph:
@@ -59,7 +78,7 @@ class Graph:
         # An outer trace may be under way, of which this one must not become a part.
         with _disable_current_modes(), _tracing_flags(), FakeTensorMode(allow_non_fake_inputs=True):
             fakes = [_blank_like(tensor).requires_grad_(tensor.requires_grad) for tensor in inputs]
-            self._module = make_fx(run, _DECOMPOSITIONS)(*fakes)
+            self._module = make_fx(run)(*fakes)
         self.written = [position for position, fake in enumerate(fakes) if fake._version]
         """The positions of the inputs that the function writes to."""
         self.captured = self._lift_constants()
@@ -73,34 +92,26 @@ class Graph:
         tags = (getattr(node.target, "tags", ()) for node in self._module.graph.nodes)
         return any(torch.Tag.nondeterministic_seeded in node_tags for node_tags in tags)
 
-    def compile(self) -> Callable[[list[Tensor]], list[Tensor]]:
+    def compile(self) -> Executable:
         """A fast function of `[*inputs, *captured]`."""
-        used, outputs = self._used, self._outputs
-        if all(node.op != "call_function" for node in self._module.graph.nodes):
-            return lambda inputs: [inputs[position] for position in outputs]
-        written = [(position, used.index(position)) for position in self.written]
-        kernel = self._kernel([packed_at for _, packed_at in written])
+        return Executable(self._kernel(), self._used, self.written, self._outputs)
 
-        def run(inputs: list[Tensor]) -> list[Tensor]:
-            packed = list(map(Tensor.contiguous, map(inputs.__getitem__, used)))
-            known = [*inputs, *kernel(packed.copy())]
-            for position, packed_at in written:
-                if packed[packed_at] is not inputs[position]:
-                    inputs[position].copy_(packed[packed_at])
-            return list(map(known.__getitem__, outputs))
-
-        return run
-
-    def _kernel(self, written: list[int]) -> kernels.Kernel:
-        if _is_interpreting.get():
-            return lambda inputs: self._module(*inputs)
+    def _kernel(self) -> Kernel:
+        module, nodes = self._module, self._module.graph.nodes
+        if _is_interpreting.get() or all(node.op != "call_function" for node in nodes):
+            return lambda inputs: module(*inputs)
         examples = [_blank_like(self._inputs[position]) for position in self._used]
-        with torch.no_grad(), _tracing_flags():
-            kernel = kernels.build(self._module, examples, self.code)
+        values = [*examples, *(node.meta.get("val") for node in nodes)]
+        devices = {value.device.type for value in values if isinstance(value, Tensor)}
+        if devices == {"cpu"} and kernels.compiler():
+            for node in nodes:
+                node.meta["writes"] = _written_by(node)
+            return native.Program(native.lower(module.graph, examples), _cache())
+        kernel = _by_inductor(module, examples)
         # A recording leaves out what the CPU does, and would repeat its first result.
-        values = [*examples, *(node.meta.get("val") for node in self._module.graph.nodes)]
-        on_gpu = examples and all(value.is_cuda for value in values if isinstance(value, Tensor))
-        return cuda_graphs.Recorded(kernel, written) if on_gpu else kernel
+        if examples and devices == {"cuda"}:
+            return cuda_graphs.Recorded(kernel, list(map(self._used.index, self.written)))
+        return kernel
 
     def _lift_constants(self) -> list[Tensor]:
         graph, placeholders = self._module.graph, {}
@@ -138,13 +149,13 @@ class Graph:
         [output] = graph.find_nodes(op="output")
         results = list(output.args[0])
         known = list(dict.fromkeys([*placeholders, *results]))
-        # An output that is a view would be rebuilt in Python after every call.
+        # An output that is a view of an input would change with that.
         dense: Any = {"memory_format": torch.contiguous_format}
+        copies = []
         with graph.inserting_before(output):
-            copies = [
-                graph.call_function(torch.ops.aten.clone.default, (node,), dense)
-                for node in known[len(placeholders) :]
-            ]
+            for node in known[len(placeholders) :]:
+                copies.append(graph.call_function(torch.ops.aten.clone.default, (node,), dense))
+                copies[-1].meta["val"] = node.meta["val"]
         output.args = (tuple(copies),)
         graph.set_codegen(torch.fx.graph.CodeGen())
         graph.eliminate_dead_code()
@@ -165,21 +176,30 @@ def _blank_like(tensor: Tensor) -> Tensor:
     return torch.empty(tensor.shape, dtype=tensor.dtype, device=tensor.device)
 
 
-def _small_mm(left: Tensor, right: Tensor) -> Any:
-    if not left.is_cpu or left.numel() * right.shape[1] > _SMALL_PRODUCT:
-        return NotImplemented
-    return (left[:, None] * right.t()).sum(-1, dtype=left.dtype)
+def _by_inductor(module: torch.fx.GraphModule, examples: list[Any]) -> Kernel:
+    import torch._inductor
+
+    with torch.no_grad(), _tracing_flags():
+        compiled = torch._inductor.compile(module, examples, _INDUCTOR_OPTIONS)
+    return lambda inputs: compiled(*inputs)
 
 
-def _addmm(bias: Tensor, left: Tensor, right: Tensor, **scales: float) -> Any:
-    """BLAS would first copy the bias into every row. Apart, it is fused with what follows."""
-    return NotImplemented if scales or not left.is_cpu else bias + left.mm(right)
+def _cache() -> Path:
+    from torch._inductor.runtime.cache_dir_utils import cache_dir
+
+    return Path(cache_dir(), "alfcore")
 
 
-_DECOMPOSITIONS: dict[Any, Any] = {
-    torch.ops.aten.mm.default: _small_mm,
-    torch.ops.aten.addmm.default: _addmm,
-}
+def _written_by(node: torch.fx.Node) -> list[torch.fx.Node]:
+    """The arguments that an operation declares that it writes to."""
+    written: list[torch.fx.Node] = []
+    schema = getattr(node.target, "_schema", None)
+    for position, parameter in enumerate(schema.arguments if schema else ()):
+        if parameter.alias_info and parameter.alias_info.is_write:
+            is_positional = position < len(node.args)
+            given = node.args[position] if is_positional else node.kwargs.get(parameter.name)
+            torch.fx.map_arg(given, written.append)  # type: ignore[arg-type]
+    return written
 
 
 @contextmanager

@@ -103,31 +103,55 @@ class Compiled:
             self._give_up("it did so before the run was resumed")
 
     def __call__(self, *arguments: Nest) -> Nest:
-        if not (self.enabled and self._has_run):
-            return self._call_eagerly(arguments)
         if self._latest:
             program, flatten, is_tensor = self._latest
             return program([*compress(flatten(arguments), is_tensor), *self._tensors])
-        tensors = leaves = flatten_params(arguments)
-        try:
-            signature: tuple[Any, ...] = tuple(map(_form, tensors))
-        except AttributeError:  # values other than tensors are constants of the graph
-            signature = tuple(
-                _form(leaf) if isinstance(leaf, Tensor) else id(leaf) for leaf in tensors
+        if not (found := self._program_for(arguments)):
+            return self._call_eagerly(arguments)
+        leaves = flatten_params(arguments)
+        is_tensor = [isinstance(leaf, Tensor) for leaf in leaves]
+        if self._steady:
+            has_distributions = any(isinstance(x, Distribution) for x in nest.flatten(arguments))
+            flatten = flatten_params if has_distributions else nest.flatten  # which is faster
+            self._latest = found, flatten, is_tensor
+        return found([*compress(leaves, is_tensor), *self._tensors])
+
+    def bound(self, *arguments: Nest) -> Callable[[], Nest]:
+        """The call on these very tensors, as a function that costs next to nothing to repeat.
+
+        Write new values into the arguments between its calls. Each call may overwrite the results
+        of the one before. It is good until the next `refresh`.
+        """
+        repeat: Callable[[], Nest] | None = None
+
+        def call() -> Nest:
+            nonlocal repeat
+            if repeat:
+                return repeat()
+            if not (program := self._program_for(arguments)):
+                return self._call_eagerly(arguments)
+            repeat = program.bind(
+                [*filter(torch.is_tensor, flatten_params(arguments)), *self._tensors]
             )
-            tensors = [leaf for leaf in tensors if isinstance(leaf, Tensor)]
+            return repeat()
+
+        return call
+
+    def _program_for(self, arguments: Nest) -> "_Program | None":
+        """The one for arguments of this form, which is compiled if it is new; None means eager."""
+        if not (self.enabled and self._has_run):
+            return None
+        leaves = flatten_params(arguments)
+        # Values other than tensors are constants of the graph.
+        signature = tuple(_form(leaf) if isinstance(leaf, Tensor) else id(leaf) for leaf in leaves)
         if signature not in self._programs:
             try:
                 self._programs[signature] = self._compile(arguments)
             except Exception as error:
                 self._give_up(_reason(error))
-                return self._call_eagerly(arguments)
-        program, self.ran_eagerly = self._programs[signature], False
-        if self._steady:
-            has_distributions = any(isinstance(x, Distribution) for x in nest.flatten(arguments))
-            flatten = flatten_params if has_distributions else nest.flatten  # which is faster
-            self._latest = program, flatten, [isinstance(leaf, Tensor) for leaf in leaves]
-        return program(tensors + self._tensors)
+                return None
+        self.ran_eagerly = False
+        return self._programs[signature]
 
     def _call_eagerly(self, arguments: Nest) -> Nest:
         result = self._function(*arguments)
@@ -210,7 +234,20 @@ class _Program:
         self._run = self._graph.compile()
 
     def __call__(self, tensors: list[Tensor]) -> Nest:
-        results: list[Any] = self._run(tensors + self._graph.captured)
+        return self._packed(self._run(tensors + self._graph.captured))
+
+    def bind(self, tensors: list[Tensor]) -> Callable[[], Nest]:
+        if not (bound := self._run.bind(tensors + self._graph.captured)):
+            return lambda: self(tensors)
+        run, result = bound[0], self._packed(bound[1])
+
+        def repeat() -> Nest:
+            run()
+            return result
+
+        return repeat
+
+    def _packed(self, results: list[Any]) -> Nest:
         for position, constant in self._constants:
             results.insert(position, constant)
         return self._pack_result(iter(results))

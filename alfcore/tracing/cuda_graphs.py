@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from alfcore.seeding import seeded
-from alfcore.tracing.kernels import Kernel
+from alfcore.tracing.executable import Kernel
 
 
 class Recorded:
