@@ -161,7 +161,7 @@ class FunctionalBatch(AlfEnvironment):
         """Refuse `[T, B]` steps with a NaN, an integer out of range or an empty mask."""
         rows = nest.map_structure(lambda leaf: leaf.flatten(0, 1).cpu(), steps)
         arrays = nest.flatten(nest.tensor_to_array(rows.observation))
-        faults = self._reader.faults(arrays, rows.observation, rows.step_type.numpy())
+        faults = self._reader.faults(arrays, rows.step_type.numpy())
         [reward] = leaves_of(self.reward_spec(), "reward")
         if faults := faults or reward.faults(rows.reward.numpy()):
             place, problem = min(faults.items())

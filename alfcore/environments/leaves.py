@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 from alfcore import nest
 from alfcore.nest import Nest
 from alfcore.nest.fields import is_under, keys_along
-from alfcore.nest.structure import children, is_namedtuple, join_path
+from alfcore.nest.structure import children, is_namedtuple, join_path, packer
 from alfcore.specs import ActionMasks, BoundedTensorSpec, PointerSpec, TensorSpec, pad_to_spec
 from alfcore.specs.masks import ACTION_MASK, choices_per_element, has_action_mask
 from alfcore.specs.padded import padded_parts
@@ -196,6 +196,7 @@ class ObservationReader:
         self._masks = ActionMasks(observation_spec, action_spec)
         self.has_mask, self._is_masked = has_action_mask(observation_spec), bool(self._masks)
         self._is_bare = not nest.is_nested(observation_spec)
+        self._pack = packer(observation_spec)
         self._clipped: set[str] = set()
 
     def write(
@@ -219,14 +220,13 @@ class ObservationReader:
                 self.leaves[position].write(arrays[position], row, value)
         return None
 
-    def faults(
-        self, arrays: list[NDArray[Any]], observation: Nest, step_type: Any
-    ) -> dict[int, str]:
-        """What is wrong with which rows of a batch, given both as arrays and as tensors."""
+    def faults(self, arrays: list[NDArray[Any]], step_type: Any) -> dict[int, str]:
+        """What is wrong with which rows of a batch."""
         faults: dict[int, str] = {}
         for leaf, array in zip(self.leaves, arrays, strict=True):
             faults |= leaf.faults(array)
         if self._is_masked:
+            observation = self._pack(map(torch.from_numpy, arrays))
             for action, mask in zip(self._actions, self.legal(observation), strict=True):
                 if mask is not None and not (has_choice := mask.any(-1)).all():
                     stuck = ~has_choice.reshape(len(mask), -1).all(-1) & (

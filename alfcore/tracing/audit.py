@@ -26,7 +26,7 @@ def audit(
     weights: Weights,
 ) -> None:
     """Run both on the same values and noise, and compare results and writes. Nothing is kept."""
-    inputs = _tensors(arguments) + weights.read()
+    inputs = tensors_in(arguments) + weights.read()
     results, writes = rehearse(lambda: function(*arguments), arguments, weights)
     its_results, its_writes = rehearse(lambda: program(inputs), arguments, weights)
     # A result that should be 0 holds the rounding errors of the others.
@@ -41,12 +41,12 @@ def rehearse(
     run: Callable[[], Nest], arguments: Nest, weights: Weights
 ) -> tuple[list[Tensor], list[Tensor]]:
     """The results of `run`, and what it adds to the arguments and weights, which is then undone."""
-    given = _tensors(arguments)
+    given = tensors_in(arguments)
     inputs = given + weights.read()
     before = [tensor.clone() for tensor in inputs]
     try:
         with seeded(None, inputs[-1].device), weights.replaced(weights.read()):
-            results = [_widened(result) for result in _tensors(run())]
+            results = [_widened(result) for result in tensors_in(run())]
             after = zip(given + weights.read(), before, strict=True)
             return results, [_widened(new) - _widened(old) for new, old in after]
     finally:
@@ -55,7 +55,7 @@ def rehearse(
                 tensor.copy_(old)
 
 
-def _tensors(value: Nest) -> list[Tensor]:
+def tensors_in(value: Nest) -> list[Tensor]:
     return [leaf for leaf in flatten_params(value) if isinstance(leaf, Tensor)]
 
 

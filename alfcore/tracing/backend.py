@@ -83,8 +83,8 @@ class Graph:
         """The positions of the inputs that the function writes to."""
         self.captured = self._lift_constants()
         self._inputs = [*fakes, *self.captured]
-        self._used, self._outputs = self._simplify()
-        self.code = f"{self._module.code}{self._used}{self._outputs}{describe(self._inputs)}"
+        self._used = self._simplify()
+        self.code = f"{self._module.code}{self._used}{describe(self._inputs)}"
         """Equal for graphs that compute the same from their inputs."""
 
     @property
@@ -94,7 +94,7 @@ class Graph:
 
     def compile(self) -> Executable:
         """A fast function of `[*inputs, *captured]`."""
-        return Executable(self._kernel(), self._used, self.written, self._outputs)
+        return Executable(self._kernel(), self._used, self.written)
 
     def _kernel(self) -> Kernel:
         module, nodes = self._module, self._module.graph.nodes
@@ -121,6 +121,7 @@ class Graph:
             for node in graph.find_nodes(op="get_attr"):
                 if node.target not in placeholders:
                     placeholders[node.target] = graph.placeholder(f"captured_{len(captured)}")
+                    placeholders[node.target].meta.update(node.meta)
                     captured.append(operator.attrgetter(node.target)(self._module))
                 node.replace_all_uses_with(placeholders[node.target])
         for node in graph.find_nodes(op="get_attr"):
@@ -133,12 +134,8 @@ class Graph:
             )
         return captured
 
-    def _simplify(self) -> tuple[list[int], list[int]]:
-        """Drop unused inputs, and outputs that repeat, because each costs time at every call.
-
-        Returns the positions of the inputs that remain, and those of the function's results in
-        `[*inputs, *outputs that remain]`.
-        """
+    def _simplify(self) -> list[int]:
+        """Drop unused inputs, as each costs time at every call. Returns the others' positions."""
         graph = self._module.graph
         for node in reversed(graph.nodes):
             if getattr(node.target, "namespace", None) == "profiler":
@@ -147,13 +144,11 @@ class Graph:
                 node.target = torch.ops.aten.clone.default
         placeholders = [node for node in graph.nodes if node.op == "placeholder"]
         [output] = graph.find_nodes(op="output")
-        results = list(output.args[0])
-        known = list(dict.fromkeys([*placeholders, *results]))
-        # An output that is a view of an input would change with that.
+        # A result that is an input, or a view of one, would change with that.
         dense: Any = {"memory_format": torch.contiguous_format}
         copies = []
         with graph.inserting_before(output):
-            for node in known[len(placeholders) :]:
+            for node in output.args[0]:
                 copies.append(graph.call_function(torch.ops.aten.clone.default, (node,), dense))
                 copies[-1].meta["val"] = node.meta["val"]
         output.args = (tuple(copies),)
@@ -165,7 +160,7 @@ class Graph:
             if not node.users:
                 graph.erase_node(node)
         self._module.recompile()
-        return used, [known.index(node) for node in results]
+        return used
 
 
 def describe(tensors: Sequence[Tensor]) -> list[tuple[Any, ...]]:

@@ -5,26 +5,22 @@ import time
 import traceback
 import warnings
 from collections.abc import Callable, Sequence
-from itertools import compress
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.distributions import Distribution
 
-from alfcore import nest
 from alfcore.nest import Nest
 from alfcore.networks.weights import Weights
-from alfcore.specs.distribution_spec import flatten_params, params_packer
+from alfcore.specs.distribution_spec import flatten_params
 from alfcore.steps.experience import is_eager
 from alfcore.tracing import backend
-from alfcore.tracing.audit import UnfaithfulError, audit, rehearse
-from alfcore.tracing.loop import opaque_scans
+from alfcore.tracing.audit import UnfaithfulError, audit, rehearse, tensors_in
+from alfcore.tracing.trace import BoundCall, Trace, form_of
 from alfcore.tracing.watch import Watch
 
 _MAX_VARIANTS = 4
-_form = operator.attrgetter("shape", "dtype", "is_cpu")
 _weight_form = operator.attrgetter("shape", "dtype", "is_cpu", "requires_grad")
 
 
@@ -51,7 +47,8 @@ class Compiled:
         name: What a warning calls the function.
         runs: The user's functions and objects that it runs, which are watched for frozen values.
         enabled: Whether to compile. A function in `runs` that is marked `@eager` turns it off.
-        steady: Between two calls of `refresh` the arguments keep their form, so it is checked once.
+        reuses_results: A call may overwrite the results of the one before, which is quicker.
+        may_be_impure: The function has made no promise, so running it eagerly needs no warning.
     """
 
     def __init__(
@@ -61,14 +58,15 @@ class Compiled:
         name: str,
         runs: Sequence[Any],
         enabled: bool,
-        steady: bool = False,
+        reuses_results: bool = False,
+        may_be_impure: bool = False,
     ) -> None:
-        self._steady = steady
-        self._latest: tuple[_Program, Callable[[Nest], list[Any]], list[bool]] | None = None
+        self._reuses_results, self._warns = reuses_results, not may_be_impure
+        self._latest: BoundCall | None = None
         self.name, self.seconds = name, 0.0
         self.enabled = enabled and not any(map(is_eager, runs))
         self._function, self._module, self._runs = function, module, runs
-        self._programs: dict[Any, _Program] = {}
+        self._traces: dict[Any, Trace] = {}
         self._weights = Weights(module)
         self._tensors: list[Tensor] = []
         self._weights_form: Any = None
@@ -84,7 +82,7 @@ class Compiled:
             return
         self._tensors = self._weights.read()
         if (form := list(map(_weight_form, self._tensors))) != self._weights_form:
-            self._weights_form, self._programs = form, {}
+            self._weights_form, self._traces = form, {}
         if any(map(backend.has_gradient_hooks, self._tensors)):
             self._give_up("a parameter has a gradient hook, which a graph would leave out")
         elif self._watch and (changed := self._watch.changed()):
@@ -103,18 +101,16 @@ class Compiled:
             self._give_up("it did so before the run was resumed")
 
     def __call__(self, *arguments: Nest) -> Nest:
-        if self._latest:
-            program, flatten, is_tensor = self._latest
-            return program([*compress(flatten(arguments), is_tensor), *self._tensors])
-        if not (found := self._program_for(arguments)):
+        if self._latest and self._latest.take(arguments):
+            return self._latest()
+        self._latest = None
+        if not (trace := self._trace_for(arguments)):
             return self._call_eagerly(arguments)
-        leaves = flatten_params(arguments)
-        is_tensor = [isinstance(leaf, Tensor) for leaf in leaves]
-        if self._steady:
-            has_distributions = any(isinstance(x, Distribution) for x in nest.flatten(arguments))
-            flatten = flatten_params if has_distributions else nest.flatten  # which is faster
-            self._latest = found, flatten, is_tensor
-        return found([*compress(leaves, is_tensor), *self._tensors])
+        tensors = tensors_in(arguments) + self._tensors
+        if self._reuses_results and (binding := trace.bind(tensors)):
+            self._latest = BoundCall(trace, binding, arguments)
+            return self._latest()
+        return trace(tensors)
 
     def bound(self, *arguments: Nest) -> Callable[[], Nest]:
         """The call on these very tensors, as a function that costs next to nothing to repeat.
@@ -122,36 +118,40 @@ class Compiled:
         Write new values into the arguments between its calls. Each call may overwrite the results
         of the one before. It is good until the next `refresh`.
         """
-        repeat: Callable[[], Nest] | None = None
+        quick: BoundCall | None = None
 
         def call() -> Nest:
-            nonlocal repeat
-            if repeat:
-                return repeat()
-            if not (program := self._program_for(arguments)):
-                return self._call_eagerly(arguments)
-            repeat = program.bind(
-                [*filter(torch.is_tensor, flatten_params(arguments)), *self._tensors]
-            )
-            return repeat()
+            nonlocal quick
+            if not quick and (trace := self._trace_for(arguments)):
+                binding = trace.bind(tensors_in(arguments) + self._tensors)
+                quick = binding and BoundCall(trace, binding, arguments)
+            return quick() if quick else self(*arguments)
 
         return call
 
-    def _program_for(self, arguments: Nest) -> "_Program | None":
+    def over_rows(self, stacks: list[Tensor], into: list[Tensor]) -> Callable[[int], None] | None:
+        """For a function of plain tensors: a quick call on one row of each stack, if there is one.
+
+        It takes the number of the row, and writes the results to that row of the stacks `into`.
+        """
+        trace = self._trace_for(tuple(stack[0] for stack in stacks))
+        return trace and trace.bind(self._tensors, stacks, into)
+
+    def _trace_for(self, arguments: Nest) -> Trace | None:
         """The one for arguments of this form, which is compiled if it is new; None means eager."""
         if not (self.enabled and self._has_run):
             return None
         leaves = flatten_params(arguments)
         # Values other than tensors are constants of the graph.
-        signature = tuple(_form(leaf) if isinstance(leaf, Tensor) else id(leaf) for leaf in leaves)
-        if signature not in self._programs:
+        signature = tuple(form_of(x) if isinstance(x, Tensor) else id(x) for x in leaves)
+        if signature not in self._traces:
             try:
-                self._programs[signature] = self._compile(arguments)
+                self._traces[signature] = self._compile(arguments)
             except Exception as error:
                 self._give_up(_reason(error))
                 return None
         self.ran_eagerly = False
-        return self._programs[signature]
+        return self._traces[signature]
 
     def _call_eagerly(self, arguments: Nest) -> Nest:
         result = self._function(*arguments)
@@ -161,10 +161,11 @@ class Compiled:
 
     def _give_up(self, reason: str) -> None:
         self.enabled, self._has_given_up = False, True
-        warnings.warn(f"{self.name} runs eagerly: {reason}.", CompileWarning, stacklevel=1)
+        if self._warns:
+            warnings.warn(f"{self.name} runs eagerly: {reason}.", CompileWarning, stacklevel=1)
 
-    def _compile(self, arguments: Nest) -> "_Program":
-        if len(self._programs) == _MAX_VARIANTS:
+    def _compile(self, arguments: Nest) -> Trace:
+        if len(self._traces) == _MAX_VARIANTS:
             raise UnfaithfulError("its arguments keep changing in shape, or hold Python values")
         start, roots = time.perf_counter(), [self._module, *self._runs]
         if self._needs_rehearsal:  # for the lazy state that the first call, elsewhere, created
@@ -174,7 +175,7 @@ class Compiled:
         watch = Watch(roots, tracing=True)
         try:
             # What no watch can see, such as the clock or a fresh generator, makes traces differ.
-            program, again = (_Program(self._function, self._weights, arguments) for _ in range(2))
+            trace, again = (Trace(self._function, self._weights, arguments) for _ in range(2))
             if changed := watch.changed():
                 raise UnfaithfulError(
                     f"it changes {changed}, which compiled code would do only once. Keep what "
@@ -182,75 +183,15 @@ class Compiled:
                 )
         finally:
             watch.undo()
-        if not program.equals(again):
+        if not trace.equals(again):
             raise UnfaithfulError(
                 "two traces of it differ, so it reads a Python value that changes"
             )
-        program.compile()
-        audit(self._function, arguments, program, self._weights)
+        trace.compile()
+        audit(self._function, arguments, trace, self._weights)
         self._watch = Watch(roots)
         self.seconds += time.perf_counter() - start
-        return program
-
-
-class _Program:
-    """One trace, for arguments of one shape."""
-
-    def __init__(self, function: Callable[..., Nest], weights: Weights, arguments: Nest) -> None:
-        # Kept, because the signature knows values other than tensors only by their identity.
-        self._others = [leaf for leaf in flatten_params(arguments) if not isinstance(leaf, Tensor)]
-        leaves, pack = flatten_params(arguments), params_packer(arguments)
-        is_tensor = [isinstance(leaf, Tensor) for leaf in leaves]
-
-        def flat_function(*flat: Tensor) -> list[Tensor]:
-            given, others = iter(flat), iter(self._others)
-            traced = pack(next(given if wanted else others) for wanted in is_tensor)
-            before, own = flatten_params(traced), list(given)
-            with weights.replaced(own):
-                result = function(*traced)
-                # `self.buffer = ...` is a write as well. The new value may be another's old one.
-                pairs = zip(own, weights.read(), strict=True)
-                for old, new in [(old, new.clone()) for old, new in pairs if new is not old]:
-                    old.copy_(new)
-            if list(map(id, before)) != list(map(id, flatten_params(traced))):
-                raise UnfaithfulError("it replaces a value inside one of its arguments")
-            results = flatten_params(result)
-            self._pack_result = params_packer(result)
-            self._constants = [(i, r) for i, r in enumerate(results) if not isinstance(r, Tensor)]
-            return [leaf for leaf in results if isinstance(leaf, Tensor)]
-
-        inputs = [leaf for leaf in leaves if isinstance(leaf, Tensor)] + weights.read()
-        with opaque_scans() as self._scans:
-            self._graph = backend.Graph(flat_function, inputs)
-
-    def equals(self, other: "_Program") -> bool:
-        ours, theirs = self._graph, other._graph
-        same_code = ours.code == theirs.code and self._constants == other._constants
-        return same_code and all(map(torch.equal, ours.captured, theirs.captured))
-
-    def compile(self) -> None:
-        for body in self._scans:
-            body.compiled  # noqa: B018
-        self._run = self._graph.compile()
-
-    def __call__(self, tensors: list[Tensor]) -> Nest:
-        return self._packed(self._run(tensors + self._graph.captured))
-
-    def bind(self, tensors: list[Tensor]) -> Callable[[], Nest]:
-        if not (bound := self._run.bind(tensors + self._graph.captured)):
-            return lambda: self(tensors)
-        run, result = bound[0], self._packed(bound[1])
-
-        def repeat() -> Nest:
-            run()
-            return result
-
-        return repeat
-
-    def _packed(self, results: list[Any]) -> Nest:
-        for position, constant in self._constants:
-            results.insert(position, constant)
-        return self._pack_result(iter(results))
+        return trace
 
 
 def _reason(error: Exception) -> str:

@@ -1,4 +1,4 @@
-"""A compiled graph as it is called: with all of its inputs, and for all of its results."""
+"""A compiled graph as it is called: with all of its inputs, laid out in any way."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -8,34 +8,37 @@ from torch import Tensor
 from alfcore.tracing import native
 
 Kernel = Callable[[list[Tensor]], Sequence[Tensor]]
-"""Takes contiguous tensors of the shapes that it was built for."""
+"""Takes contiguous tensors of the shapes that it was built for, and returns new ones."""
 
 
 @dataclass(frozen=True)
 class Executable:
-    """Calls a kernel, which takes only the inputs that it uses and gives only what is new."""
+    """Calls a kernel, which takes only the inputs that it uses."""
 
     kernel: Kernel
     used: list[int]
     """The positions of the inputs that the kernel takes."""
     written: list[int]
     """The positions of the inputs that it writes to."""
-    results: list[int]
-    """The positions of the results in `[*inputs, *the kernel's outputs]`."""
 
     def __call__(self, inputs: list[Tensor]) -> list[Tensor]:
         packed = list(map(Tensor.contiguous, map(inputs.__getitem__, self.used)))
-        known = [*inputs, *self.kernel(packed)]
+        outputs = list(self.kernel(packed))
         for position in self.written:
             if not inputs[position].is_contiguous():
                 inputs[position].copy_(packed[self.used.index(position)])
-        return list(map(known.__getitem__, self.results))
+        return outputs
 
-    def bind(self, inputs: list[Tensor]) -> tuple[Callable[[], object], list[Tensor]] | None:
-        """A quicker call for these very inputs, and the tensors that get its results; if it can."""
-        packed = [inputs[position] for position in self.used]
+    def bind(
+        self, inputs: list[Tensor], stacks: Sequence[Tensor] = (), into: list[Tensor] | None = None
+    ) -> native.Binding | None:
+        """The kernel on `[*a row of each stack, *inputs]`, if it can read them where they are.
+
+        It writes to that row of each stack `into`, or else to outputs of the binding's own.
+        """
+        given = [*stacks, *inputs]
+        packed = [given[position] for position in self.used]
         if not (isinstance(self.kernel, native.Program) and all(map(Tensor.is_contiguous, packed))):
             return None
-        run, outputs = self.kernel.bind(packed)
-        known = [*inputs, *outputs]
-        return run, [known[position] for position in self.results]
+        stacked = sum(position < len(stacks) for position in self.used)
+        return self.kernel.bind(packed[stacked:], packed[:stacked], into)

@@ -1,4 +1,4 @@
-"""From C++ source to a loaded library, through the machine's compiler and a cache of its results."""
+"""From C++ source to a loaded library, through the machine's compiler and a cache."""
 
 import contextlib
 import ctypes
@@ -60,7 +60,10 @@ def _load(source: str, flag: str, cache: Path) -> ctypes.CDLL:
 
 
 def _run(arguments: list[str], source: str) -> str:
-    result = subprocess.run(arguments, input=source, capture_output=True, text=True, check=False)
+    # Apart from the terminal's signals: after Ctrl-C, a run ends its iteration and saves.
+    result = subprocess.run(
+        arguments, input=source, capture_output=True, text=True, check=False, process_group=0
+    )
     if result.returncode:
         raise subprocess.CalledProcessError(result.returncode, result.stderr or arguments[0])
     return result.stdout

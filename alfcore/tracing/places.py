@@ -19,6 +19,8 @@ class Place(NamedTuple):
     undo: Callable[[], Any]
     is_summary: bool = True
     """Whether `read` makes a new value to compare, or gives the very object that is held."""
+    container: Any = None
+    """A dict, list, deque or set such that the place has not changed while that has not."""
 
     def differs_from(self, before: Any) -> bool:
         now = self.read()
@@ -28,7 +30,7 @@ class Place(NamedTuple):
 
 def entry(label: str, table: dict[Any, Any], key: Any) -> Place:
     read = partial(table.get, key, _MISSING)
-    return Place(label, read, partial(table.__setitem__, key, read()), is_summary=False)
+    return Place(label, read, partial(table.__setitem__, key, read()), False, table)
 
 
 def attribute(label: str, owner: Any, name: str) -> Place:
@@ -40,7 +42,9 @@ def presence(label: str, table: dict[str, Any], names: set[str]) -> Place:
     """Which of `names` the table has."""
     read = partial(names.intersection, table)
     before = read()
-    return Place(label, read, lambda: [table.pop(name) for name in read() - before])
+    return Place(
+        label, read, lambda: [table.pop(name) for name in read() - before], container=table
+    )
 
 
 def items(label: str, container: Any) -> Place:
@@ -51,7 +55,7 @@ def items(label: str, container: Any) -> Place:
         container.clear()
         (container.update if hasattr(container, "update") else container.extend)(kept)
 
-    return Place(label, lambda: list(map(id, container)), undo)
+    return Place(label, lambda: list(map(id, container)), undo, container=container)
 
 
 def array(label: str, values: np.ndarray) -> Place:

@@ -9,7 +9,6 @@ import contextlib
 import dis
 import functools
 import itertools
-import operator
 import random
 import sys
 import types
@@ -48,26 +47,44 @@ class Watch:
                 places.generator("the random module's generator", random.getstate, random.setstate),
             ]
         self._places = sorted(found, key=lambda place: place.is_summary)
-        self._reads = [place.read for place in self._places]
-        self._values = list(map(operator.call, self._reads))
-        self._held = sum(not place.is_summary for place in self._places)
+        self._values = [place.read() for place in self._places]
+        containers = {id(place.container): place.container for place in self._places}
+        self._glance_at([container for container in containers.values() if container is not None])
 
     def changed(self) -> str | None:
         """The name of a value that is no longer what it was, if there is one."""
-        # This runs often, so the usual case stays out of Python's loops.
-        now, held = list(map(operator.call, self._reads)), self._held
-        if all(map(operator.is_, now[:held], self._values)) and now[held:] == self._values[held:]:
+        # This runs often, so the usual case is one comparison of whole containers.
+        is_as_before = _are_equal(self._containers, self._copies)
+        if is_as_before and not any(place.differs_from(old) for place, old in self._loose):
             return None
-        return next((place.label for place in self._changed_places()), None)
+        if changed := self._changed_places():
+            return changed[0].label
+        pairs = zip(self._containers, self._copies, strict=True)
+        self._glance_at([container for container, copy in pairs if _are_equal(container, copy)])
+        return None
 
     def undo(self) -> None:
         """Put back what has changed."""
         for place in self._changed_places():
             place.undo()
 
+    def _glance_at(self, containers: list[Any]) -> None:
+        """Compare these as wholes from now on, and the places outside them one by one."""
+        self._containers, self._copies = containers, [each.copy() for each in containers]
+        covered, pairs = set(map(id, containers)), zip(self._places, self._values, strict=True)
+        self._loose = [(place, old) for place, old in pairs if id(place.container) not in covered]
+
     def _changed_places(self) -> list[Place]:
         pairs = zip(self._places, self._values, strict=True)
         return [place for place, before in pairs if place.differs_from(before)]
+
+
+def _are_equal(one: Any, other: Any) -> bool:
+    """Items that are the same object count as equal unseen. Others, such as arrays, may object."""
+    try:
+        return bool(one == other)
+    except Exception:
+        return False
 
 
 class _Search:

@@ -36,9 +36,8 @@ class EpisodeTracker:
         self.lengths = np.zeros(env.batch_size, np.int64)
         """Of the episodes under way."""
 
-    def observe(self, time_step: TimeStep) -> None:
-        """Note what the environment can tell only right after returning a step."""
-        step_types = time_step.step_type.tolist()
+    def observe(self, step_types: list[int]) -> None:
+        """Note what the environment can tell only right after returning a step of these types."""
         if StepType.LAST in step_types:
             ended = (row for row, step_type in enumerate(step_types) if step_type == StepType.LAST)
             self._outcomes += map(self._outcome, ended)

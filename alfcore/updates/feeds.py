@@ -45,6 +45,8 @@ class FeedContext:
         as_if_acted: Gives windows of the dataset the state and the info of the algorithm.
         data_share: The share of a batch that comes from the dataset, unless the source says.
         env: The environment that is trained in, if the learner has been told.
+        preprocess_rollout: `preprocess` as a graph of its own, for a feed that calls it apart from
+            the updates. It runs eagerly unless the run is compiled and it proves to be pure.
     """
 
     preprocess: Callable[[Experience], Experience] | None
@@ -56,6 +58,7 @@ class FeedContext:
     as_if_acted: Callable[[Experience], Experience] | None
     data_share: float
     env: AlfEnvironment | None = None
+    preprocess_rollout: Callable[[Experience], Experience] | None = None
 
 
 class Iteration(NamedTuple):

@@ -90,8 +90,8 @@ class RolloutFeed(Feed):
         return batch.windows.cut(batch.rollout)
 
     def _preprocessed(self, rollout: Experience) -> Experience:
-        if self.context.preprocess:
-            rollout = self.context.preprocess(rollout)
+        if preprocess := self.context.preprocess_rollout or self.context.preprocess:
+            rollout = preprocess(rollout)
         if not self._is_checked:
             if not isinstance(rollout, Experience):
                 raise TypeError(

@@ -80,19 +80,21 @@ class Rollout(Source):
         length, width = len(experience.valid) - 1, experience.valid.shape[1]
         window = min(self.window or length, self.batch_size or length, length)
         windows = all_windows(experience, window, self.bootstrap)
-        useful = windows.valid.any(0).nonzero()[:, 0]
-        if not len(useful):
+        # Indexing so few numbers takes numpy a fraction of torch's time.
+        places, valid = (field.T.numpy(force=True) for field in windows)
+        if not len(useful := np.flatnonzero(valid.any(1))):
             return
         slots = -(-length // window) * width
         slots = min(self.batch_size // window, slots) if self.batch_size else slots
         count = -(-len(useful) // slots)
         # Dealt like cards, so that sizes differ by one at most. Spare slots repeat windows.
-        deal = torch.arange(slots * count, device=useful.device).reshape(slots, count).T
-        source, is_real = deal % len(useful), deal < len(useful)
+        deal = np.arange(slots * count).reshape(slots, count).T
+        source, is_real = deal % len(useful), (deal < len(useful))[..., None]
         for _ in range(self.epochs):
-            chosen = useful[torch.from_numpy(random.permutation(len(useful)))][source]
-            places, valid = windows.places[:, chosen], windows.valid[:, chosen] & is_real
-            yield from map(Windows, places.unbind(1), valid.unbind(1))
+            chosen = useful[random.permutation(len(useful))[source]]
+            fields = places.take(chosen, 0), valid.take(chosen, 0) & is_real  # [count, slots, W]
+            each = (torch.from_numpy(field.swapaxes(1, 2).copy()) for field in fields)
+            yield from map(Windows, *(field.to(experience.valid.device) for field in each))
 
 
 @dataclass(frozen=True, eq=False)

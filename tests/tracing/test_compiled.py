@@ -12,8 +12,6 @@ from torch import nn
 
 from alfcore import AlgStep, LossInfo
 from alfcore.algorithms import Algorithm
-from alfcore.tracing import kernels
-from alfcore.tracing.backend import Graph
 from alfcore.updates import LinearSchedule, Rollout
 from examples.cue_task import CueTask
 from tests.toys import assert_same_weights, build, small_ppo, trained
@@ -106,25 +104,16 @@ def test_without_a_compiler_it_trains_eagerly_and_says_so_once():
 
 
 @pytest.mark.compiles
-def test_a_second_process_loads_what_the_first_compiled_and_is_the_same_run():
+def test_a_second_process_loads_what_the_first_compiled_and_is_the_same_run(tmp_path):
     code = (
-        "import sys; from tests.toys import small_ppo, trained\n"
+        "from tests.toys import small_ppo, trained\n"
         "run = trained('alfcore/CartPole', small_ppo, 64, compile=True)\n"
-        "print(run.compiled, [p.tolist() for p in run.algorithm.parameters()])\n"
-        "print('torch._inductor.compile_fx' in sys.modules)"
+        "print(run.compiled, [p.tolist() for p in run.algorithm.parameters()])"
     )
-    command = [sys.executable, "-c", code]
-    first, second = (subprocess.check_output(command, text=True).splitlines() for _ in range(2))
-    assert "False" not in first[0]
-    assert second == [first[0], "False"]
-
-
-@pytest.mark.compiles
-def test_a_library_that_is_damaged_is_not_used(tmp_path, monkeypatch):
-    pointer = tmp_path / "alfcore" / "graph"
-    pointer.parent.mkdir()
-    pointer.write_text("cut.so")
-    (tmp_path / "cut.so").write_bytes(b"\x7fELF")
-    monkeypatch.setattr(kernels, "_pointer", lambda identity: pointer)
-    run = Graph(lambda x: [x * 3], [torch.ones(2)]).compile()
-    assert run([torch.tensor([1.0, 2.0])])[0].tolist() == [3, 6]
+    environment, seen = os.environ | {"TORCHINDUCTOR_CACHE_DIR": str(tmp_path)}, []
+    for _ in range(2):
+        said = subprocess.check_output([sys.executable, "-c", code], text=True, env=environment)
+        seen.append((said, {path: path.stat().st_mtime_ns for path in tmp_path.rglob("*.so")}))
+    assert "False" not in seen[0][0]
+    assert len(seen[0][1]) > 3
+    assert seen[1] == seen[0]

@@ -13,7 +13,6 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from alfcore.jit import jit
 from alfcore.networks.weights import Weights
-from alfcore.tracing import kernels
 from alfcore.tracing.audit import rehearse
 from alfcore.training import ranks, resources
 from tests.pretend_gpu import pretend_gpu
@@ -70,15 +69,6 @@ def test_loops_compile_where_no_cache_can_be_written():
     with pytest.raises(RuntimeError, match="no locator"):
         numba.njit(cache=True)(scope["double"])
     assert jit()(scope["double"])(4) == 8
-
-
-def test_a_kernel_is_built_anew_if_torch_has_moved_the_names_that_load_it(tmp_path, monkeypatch):
-    (pointer := tmp_path / "pointer").write_text("library.so")
-    monkeypatch.setattr(kernels, "_pointer", lambda _: pointer)
-    monkeypatch.delattr(torch._C._dynamo.guards, "_torchinductor_pyobject_tensor_data_ptr")
-    with mock.patch("torch._inductor.compile") as compile:
-        kernels.build(None, [torch.ones(1)], "graph")
-    compile.assert_called_once()
 
 
 def test_requirements_have_lower_bounds_that_the_pinned_versions_meet():

@@ -1,7 +1,7 @@
 """Gymnasium environments as an `AlfEnvironment`."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Annotated, Any
 
 import gymnasium
@@ -32,8 +32,11 @@ from alfcore.environments.leaves import Leaf, leaves_of
 from alfcore.nest import Nest
 from alfcore.nest.structure import packer
 from alfcore.options import resolve_options
+from alfcore.specs.tensor_spec import numpy_dtype
 from alfcore.specs.values import clipped_zeros
 from alfcore.steps import StepType, TimeStep
+
+Arrays = list[NDArray[Any]]
 
 # What an exchange holds that the next step reads.
 _CARRIED = ("step_type", "episode_step")
@@ -55,6 +58,8 @@ class DrivenEnvironment(AlfEnvironment):
         self._zero_action = nest.flatten(
             nest.tensor_to_array(clipped_zeros(spec.prev_action, batch_size))
         )
+        each = self._action_leaves, self._zero_action, self._exchange.action_spaces
+        self._action_plan = list(zip(*each, self._exchange.action, strict=True))
         self._pack_observation, self._pack_info = packer(spec.observation), packer(spec.env_info)
         self._env_id = torch.arange(batch_size, dtype=torch.int32)
         self._is_closed, self.auto_reset = False, driver.exchange.options.auto_reset
@@ -116,37 +121,41 @@ class DrivenEnvironment(AlfEnvironment):
         if self._is_closed:
             raise RuntimeError("The environment is closed.")
         self._driver.reset(seed)
+        self._check(list)  # no step is terminal
         return self._read([zeros.copy() for zeros in self._zero_action])
 
     def _step(self, action: Nest) -> TimeStep:
+        applied = [self._as_batch(leaf, leaf.find(action)) for leaf in self._action_leaves]
+        self._advance(applied, self._observation_before)
+        pairs = zip(applied, self._zero_action, strict=True)
+        return self._read([batch.astype(zeros.dtype, copy=False) for batch, zeros in pairs])
+
+    def _advance(self, actions: Arrays, before: Callable[[], Arrays]) -> None:
+        """Step the exchange. `actions` are changed into those that were applied.
+
+        `before` gives the leaves of the present observation, and is seldom called.
+        """
         exchange = self._exchange
-        step_types = exchange.step_type.tolist() if self.auto_reset else []
-        ignored = [row for row, step_type in enumerate(step_types) if step_type == StepType.LAST]
-        applied = []
-        for leaf, zeros, space, target in zip(
-            self._action_leaves,
-            self._zero_action,
-            exchange.action_spaces,
-            exchange.action,
-            strict=True,
-        ):
-            batch = self._as_batch(leaf, action)
-            for row in ignored:
-                batch[row] = zeros[row]
+        step_types = exchange.step_type.tolist()
+        has_ended = self.auto_reset and StepType.LAST in step_types
+        for batch, (leaf, zeros, space, target) in zip(actions, self._action_plan, strict=True):
+            if has_ended:
+                ignored = exchange.step_type == StepType.LAST
+                batch[ignored] = zeros[ignored]
             if faults := leaf.faults(batch):
                 raise exchange.error(*min(faults.items()))
-            batch = batch.astype(zeros.dtype, copy=False)
             if leaf.is_float:
                 _clip(batch, leaf.spec.minimum, leaf.spec.maximum)
             target[...] = batch
             if leaf.is_float and target.dtype != batch.dtype:
                 _clip(target, space.low, space.high)  # the cast may have rounded outwards
-            applied.append(batch)
         self._driver.step()
-        return self._read(applied)
+        self._check(before)
 
-    def _as_batch(self, leaf: Leaf, action: Nest) -> NDArray[Any]:
-        value = leaf.find(action)
+    def _observation_before(self) -> Arrays:
+        return nest.flatten(nest.tensor_to_array(self.current_time_step().observation))
+
+    def _as_batch(self, leaf: Leaf, value: Any) -> NDArray[Any]:
         if isinstance(value, torch.Tensor):
             value = value.numpy(force=value.requires_grad or not value.is_cpu)
         batch = np.array(value)
@@ -154,38 +163,38 @@ class DrivenEnvironment(AlfEnvironment):
             raise ValueError(f"{leaf.name} has shape {batch.shape}, but expected {expected}.")
         if batch.dtype.kind not in ("biuf" if leaf.is_float else "biu"):
             raise ValueError(f"{leaf.name} has dtype {batch.dtype}, but its spec is {leaf.spec}.")
-        return batch
+        # An integer is cast once it is known to be in range.
+        return batch.astype(numpy_dtype(leaf.spec.dtype), copy=False) if leaf.is_float else batch
 
-    def _read(self, prev_action: list[NDArray[Any]]) -> TimeStep:
+    def _check(self, before: Callable[[], Arrays]) -> None:
+        """Refuse the step in the exchange if it has a fault that cannot be repaired."""
         exchange = self._exchange
-        observation = self._pack_observation(map(_copy, exchange.observation))
-        if faults := exchange.reader.faults(exchange.observation, observation, exchange.step_type):
-            self._repair()
-            observation = self._pack_observation(map(_copy, exchange.observation))
-            faults = exchange.reader.faults(exchange.observation, observation, exchange.step_type)
+        if faults := exchange.reader.faults(exchange.observation, exchange.step_type):
+            self._repair(before())
+            faults = exchange.reader.faults(exchange.observation, exchange.step_type)
         if faults := faults or exchange.reward_leaf.faults(exchange.reward):
             raise exchange.error(*min(faults.items()))
+
+    def _read(self, prev_action: Arrays) -> TimeStep:
+        exchange = self._exchange
         return TimeStep(
             _copy(exchange.step_type),
             _copy(exchange.reward),
             _copy(exchange.discount),
-            observation,
+            self._pack_observation(map(_copy, exchange.observation)),
             exchange.pack_action(map(torch.from_numpy, prev_action)),
             self._env_id,
             self._pack_info(map(_copy, exchange.info)) if exchange.info else (),
         )
 
-    def _repair(self) -> None:
+    def _repair(self, before: Arrays) -> None:
         """Let a terminal observation that is unusable repeat the last, and clip integer Boxes."""
         exchange = self._exchange
-        if self._time_step is not None:
-            before = nest.flatten(nest.tensor_to_array(self._time_step.observation))
-            is_terminal = (exchange.step_type == StepType.LAST) & (exchange.discount == 0)
-            for leaf, array, last in zip(
-                exchange.reader.leaves, exchange.observation, before, strict=True
-            ):
-                rows = [row for row in leaf.faults(array) if is_terminal[row]]
-                array[rows] = last[rows]
+        is_terminal = (exchange.step_type == StepType.LAST) & (exchange.discount == 0)
+        leaves = zip(exchange.reader.leaves, exchange.observation, before, strict=False)
+        for leaf, array, last in leaves:
+            rows = [row for row in leaf.faults(array) if is_terminal[row]]
+            array[rows] = last[rows]
         exchange.reader.clip(exchange.observation, exchange.is_box)
 
 

@@ -6,6 +6,6 @@ loop from `loops`. What has no formula is left to torch, which `program` calls i
 """
 
 from alfcore.tracing.native.lowering import lower
-from alfcore.tracing.native.program import Program
+from alfcore.tracing.native.program import Binding, Program
 
-__all__ = ["Program", "lower"]
+__all__ = ["Binding", "Program", "lower"]

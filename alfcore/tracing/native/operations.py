@@ -14,7 +14,7 @@ from torch import Tensor
 
 from alfcore.tracing.native import indexing, products
 from alfcore.tracing.native.pointwise import builtin, exp
-from alfcore.tracing.native.schedule import Schedule
+from alfcore.tracing.native.schedule import Schedule, TorchCall
 from alfcore.tracing.native.values import Layout, Value, constant, predicate, where
 
 Dims = int | Sequence[int] | None
@@ -28,6 +28,17 @@ def _filled(number: Any, like: Tensor) -> Value:
 
 def _filling(number: float) -> Callable[..., Value]:
     return lambda _, like, *__, **___: _filled(number, like)
+
+
+def _noise(draw: Callable[[Tensor], Tensor]) -> Callable[..., Value]:
+    """In place, torch draws the same numbers several times sooner."""
+
+    def drawn(schedule: Schedule, like: Tensor, *_: Any, **__: Any) -> Value:
+        noise = schedule.blank(Layout.of(like), like.dtype)
+        schedule.steps.append(TorchCall(draw, [noise], {}, [], [noise.buffer]))
+        return noise
+
+    return drawn
 
 
 def _arange(_: Schedule, like: Tensor, *ends: float, **__: Any) -> Value:
@@ -236,5 +247,7 @@ OPERATIONS: dict[str, Callable[..., Any]] = {
     **dict.fromkeys(["ones", "ones_like", "new_ones"], _filling(1)),
     **dict.fromkeys(["zero", "zeros", "zeros_like", "new_zeros"], _filling(0)),
     **dict.fromkeys(["empty", "empty_like", "new_empty"], _filling(0)),
+    **dict.fromkeys(["rand", "rand_like"], _noise(Tensor.uniform_)),
+    **dict.fromkeys(["randn", "randn_like"], _noise(Tensor.normal_)),
     **indexing.READS,
 }

@@ -6,6 +6,13 @@
 
 typedef long long Index;
 
+struct Slot {
+  char* start;
+  Index row_bytes;  // 0 unless the tensor is a stack, of which each call takes one row
+
+  char* at(int row) const { return start + row * row_bytes; }
+};
+
 template <int BYTES> struct Opaque { char bytes[BYTES]; };  // a dtype that is only copied
 
 template <class T> INLINE T* elements(void* buffer) { return (T*)buffer; }

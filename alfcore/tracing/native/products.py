@@ -10,7 +10,7 @@ from alfcore.tracing.native.values import Value
 
 _PADDING = 16
 """The kernel pads the rows of its result to a multiple of this, as it writes whole vectors."""
-_THIN = 4
+_THIN = 2
 """With fewer rows or columns than this, a plain loop does better than the kernel's tiles."""
 _SMALL, _WORTH_THREADS = 2**15, 2**21
 # Beyond this many multiplications torch's BLAS takes over. Apple's has a matrix unit of its own.
@@ -33,7 +33,8 @@ def is_thin(left: Value, right: Value) -> bool:
 def product(schedule: Schedule, left: Value, right: Value) -> Value:
     left, right = schedule.stored(left), schedule.stored(right)
     flipped = right.viewed(lambda x: x.mT), left.viewed(lambda x: x.mT)
-    if _cycles(*flipped) < _cycles(left, right):
+    transposing = left.shape[-2] * right.shape[-1]  # for whatever reads the result
+    if _cycles(*flipped) + transposing < _cycles(left, right):
         return _call_kernel(schedule, *flipped).viewed(lambda x: x.mT)
     return _call_kernel(schedule, left, right)
 

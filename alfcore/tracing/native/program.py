@@ -1,9 +1,9 @@
-"""A schedule as machine code: its memory, its C++ source, and the calls of torch in between."""
+"""A schedule as machine code: its C++ source, and the calls of torch in between."""
 
 import array
 import ctypes
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -13,130 +13,100 @@ from torch import Tensor
 from torch.fx.node import map_aggregate
 
 from alfcore.tracing import kernels
+from alfcore.tracing.native.arena import Arena
 from alfcore.tracing.native.schedule import Schedule, TorchCall
-from alfcore.tracing.native.values import Buffer, Layout, Value
+from alfcore.tracing.native.values import Buffer, Value
 
 _HERE = Path(__file__).parent
-_CACHE_LINE = 64
 _DONE, _OUT_OF_RANGE = 0, -1
-
-Call = Callable[[list[Any], "array.array[int]"], None]
-"""Reads and sets the tensors in a program's slots, and their addresses."""
 
 
 class Program:
-    """Runs a schedule. What lives only during a call lies in one arena, which is laid out once.
+    """Runs a schedule on contiguous tensors of the traced shapes and dtypes.
 
-    The other buffers have slots: the inputs, the outputs, the arena, and the results of torch.
-    The C++ function returns wherever torch is needed, and is then called again to go on from there.
+    It finds its buffers in slots: the inputs, the outputs, the results of torch, and the arena. The
+    C++ function returns wherever torch is needed, and is then called again to go on from there.
     """
 
     def __init__(self, schedule: Schedule, cache: Path) -> None:
-        self._schedule, self._lock = schedule, threading.Lock()
-        self._outputs = [(output.shape, output.dtype) for output in schedule.outputs]
+        self._schedule = schedule
+        self._forms = [(output.shape, output.dtype) for output in schedule.outputs]
         calls = [step for step in schedule.steps if isinstance(step, TorchCall)]
         of_torch = [result.buffer for call in calls for result in call.results if result]
-        slotted = [*schedule.inputs, *(x.buffer for x in schedule.outputs), None, *of_torch]
+        slotted = [*schedule.inputs, *(output.buffer for output in schedule.outputs), *of_torch]
         self._slots = {buffer: slot for slot, buffer in enumerate(slotted)}
-        self._last_steps = {b: n for n, step in enumerate(schedule.steps) for b in step.buffers}
-        self._last_steps[schedule.is_out_of_range.buffer] = len(schedule.steps)
-        self._offsets, size = self._plan_arena()
-        self._arena = torch.empty(size, dtype=torch.uint8)
-        self._own = [self._arena, *[self._arena] * len(of_torch)]
-        self._calls = self._plan_calls()
-        self._run = self._build(cache)
+        self._arena, self.lock = Arena(schedule, self._slots), threading.Lock()
+        self._own = [self._arena.memory] * (len(of_torch) + 1)
+        self.calls = self._plan_calls()
+        self.run = self._build(cache)
 
     def __call__(self, inputs: list[Tensor]) -> list[Tensor]:
-        """The outputs for contiguous tensors of the traced shapes and dtypes."""
-        run, outputs = self.bind(inputs)
-        run()
-        return outputs
+        binding = Binding(self, inputs, self._blank_outputs(), self._own)
+        binding()
+        return binding.outputs
 
-    def bind(self, inputs: list[Tensor]) -> tuple[Callable[[], None], list[Tensor]]:
-        """A function that runs it on these very tensors, and the outputs that each run writes."""
-        outputs = [torch.empty(shape, dtype=dtype) for shape, dtype in self._outputs]
-        tensors = [*inputs, *outputs, *self._own]
-        addresses = array.array("Q", map(Tensor.data_ptr, tensors))
-        return partial(self._execute, tensors, addresses, addresses.buffer_info()[0]), outputs
+    def bind(
+        self, inputs: list[Tensor], stacks: list[Tensor], into: list[Tensor] | None
+    ) -> "Binding | None":
+        """On a row of each stack and then `inputs`. None if the results do not fit `into`."""
+        if into and [(stack.shape[1:], stack.dtype) for stack in into] != self._forms:
+            return None
+        binding = Binding(self, [*stacks, *inputs], into or self._blank_outputs(), self._own)
+        binding.go_by_rows(range(len(stacks)))
+        binding.go_by_rows(len(stacks) + len(inputs) + n for n in range(len(into or ())))
+        return binding
 
-    def _execute(self, tensors: list[Any], addresses: "array.array[int]", table: int) -> None:
-        with self._lock:  # for the arena
-            stop = 0
-            while (stop := self._run(table, stop)) > _DONE:
-                self._calls[stop - 1](tensors, addresses)
-        if stop == _OUT_OF_RANGE:
-            raise IndexError("An index is out of range in a compiled step. debug=True shows where.")
+    def _blank_outputs(self) -> list[Tensor]:
+        return [torch.empty(shape, dtype=dtype) for shape, dtype in self._forms]
 
-    def _plan_arena(self) -> tuple[dict[Buffer, int], int]:
-        """An offset for each buffer without a slot, in the smallest free block that holds it."""
-        blocks: dict[Buffer, tuple[int, int]] = {}
-        free: list[tuple[int, int]] = []
-        size = 0
-        for number, step in enumerate(self._schedule.steps):
-            own = [buffer for buffer in dict.fromkeys(step.buffers) if buffer not in self._slots]
-            for buffer in (buffer for buffer in own if buffer not in blocks):
-                needed = -(-buffer.nbytes // _CACHE_LINE) * _CACHE_LINE
-                # The latest to be freed is the likeliest to be in the processor's cache.
-                if fitting := [block for block in free[::-1] if needed <= block[0] <= 4 * needed]:
-                    blocks[buffer] = min(fitting, key=lambda block: block[0])
-                    free.remove(blocks[buffer])
-                else:
-                    blocks[buffer], size = (needed, size), size + needed
-            free += [blocks[buffer] for buffer in own if self._last_steps[buffer] == number]
-        return {buffer: offset for buffer, (_, offset) in blocks.items()}, size
-
-    def _plan_calls(self) -> list[Call]:
-        calls, alive = [], []
+    def _plan_calls(self) -> list[Callable[["Binding", int], object]]:
+        calls, alive, last_steps = [], [], self._schedule.last_steps()
         for number, step in enumerate(self._schedule.steps):
             if isinstance(step, TorchCall):
-                spent = [buffer for buffer in alive if self._last_steps[buffer] < number]
+                spent = [buffer for buffer in alive if last_steps[buffer] < number]
                 alive = [buffer for buffer in alive if buffer not in spent]
                 alive += [result.buffer for result in step.results if result]
                 calls.append(self._call_of(step, [self._slots[buffer] for buffer in spent]))
         return calls
 
-    def _call_of(self, step: TorchCall, spent: list[int]) -> Call:
+    def _call_of(self, step: TorchCall, spent: list[int]) -> Callable[["Binding", int], object]:
         """`spent` are the slots of earlier results, which nothing reads any more."""
-        results = [
-            result and (self._slots[result.buffer], result.layout) for result in step.results
-        ]
         fixed: Any = map_aggregate((tuple(step.args), step.kwargs), self._in_arena)
-        is_fixed = not any(buffer in self._slots for buffer in step.reads)
+        if not (spent or any(buffer in self._slots for buffer in step.buffers)):
+            in_place = partial(step.operation, *fixed[0], **fixed[1])
+            return lambda binding, row: in_place()
 
-        def call(tensors: list[Any], addresses: "array.array[int]") -> None:
+        def call(binding: Binding, row: int) -> None:
+            def at_hand(argument: Any) -> Any:
+                if not isinstance(argument, Value):
+                    return argument
+                return _view(binding.tensor(self._slots[argument.buffer], row), argument)
+
             for slot in spent:
-                tensors[slot] = None
-            args, kwargs = fixed if is_fixed else map_aggregate(fixed, partial(self._at, tensors))
+                binding.replace(slot, self._arena.memory)
+            args, kwargs = map_aggregate(fixed, at_hand)
             given = step.operation(*args, **kwargs)
             each = given if isinstance(given, list | tuple) else [given]
-            for tensor, result in zip(each, results, strict=False):
+            for tensor, result in zip(each, step.results, strict=False):
                 if result and tensor is not None:
-                    tensors[result[0]] = tensor = _laid_out(tensor, result[1])
-                    addresses[result[0]] = tensor.data_ptr()
+                    binding.replace(self._slots[result.buffer], _laid_out(tensor, result))
 
         return call
 
     def _in_arena(self, argument: Any) -> Any:
         if not isinstance(argument, Value) or argument.buffer in self._slots:
             return argument
-        start = self._offsets[argument.buffer]
-        return _view(self._arena[start : start + argument.buffer.nbytes], argument)
-
-    def _at(self, tensors: list[Tensor], argument: Any) -> Any:
-        is_slotted = isinstance(argument, Value)
-        return _view(tensors[self._slots[argument.buffer]], argument) if is_slotted else argument
+        start = self._arena.offsets[argument.buffer]
+        return _view(self._arena.memory[start : start + argument.buffer.nbytes], argument)
 
     def _build(self, cache: Path) -> Any:
-        source = (_HERE / "prelude.h").read_text() + self._source()
-        products = (_HERE / "products.h").read_text()
-        # Elsewhere, a value that two loops both compute must round alike in each.
-        own, shared = kernels.load(
-            [(source, "-ffp-contract=off"), (products, "-ffp-contract=fast")], cache
-        )
-        address = ctypes.cast(shared.product, ctypes.c_void_p).value
-        ctypes.c_void_p.in_dll(own, "product").value = address
-        own.run.argtypes = ctypes.c_void_p, ctypes.c_int
-        return own.run
+        # Without contraction, a value that two loops both compute rounds alike in each.
+        own = (_HERE / "prelude.h").read_text() + self._source(), "-ffp-contract=off"
+        shared = (_HERE / "products.h").read_text(), "-ffp-contract=fast"
+        library, products = kernels.load([own, shared], cache)
+        address = ctypes.cast(products.product, ctypes.c_void_p).value
+        ctypes.c_void_p.in_dll(library, "product").value = address
+        return library.run
 
     def _source(self) -> str:
         names: dict[str, str] = {}
@@ -153,13 +123,49 @@ class Program:
             lines.append(f"{names[step.body]}({', '.join(map(self._address, step.buffers))});")
         fault = self._address(self._schedule.is_out_of_range.buffer)
         lines.append(f"}}\nreturn *(bool*)({fault}) ? {_OUT_OF_RANGE} : {_DONE};\n}}")
-        head = 'extern "C" int run(char** slots, int stop) {\nswitch (stop) {\ncase 0:'
+        head = (
+            'extern "C" int run(const Slot* slots, int row, int stop) {\nswitch (stop) {\ncase 0:'
+        )
         return "\n".join([*functions, head, *lines])
 
     def _address(self, buffer: Buffer) -> str:
         if buffer in self._slots:
-            return f"slots[{self._slots[buffer]}]"
-        return f"slots[{self._slots[None]}] + {self._offsets[buffer]}"
+            return f"slots[{self._slots[buffer]}].at(row)"
+        return f"slots[{len(self._slots)}].start + {self._arena.offsets[buffer]}"
+
+
+class Binding:
+    """A program with a tensor in each slot. Call it to run the program."""
+
+    def __init__(
+        self, program: Program, inputs: list[Tensor], outputs: list[Tensor], own: list[Tensor]
+    ) -> None:
+        self._program, self.outputs = program, outputs
+        self._tensors = [*inputs, *outputs, *own]
+        self._kept = list(map(Tensor.untyped_storage, inputs))  # even if their `data` is replaced
+        self._table = array.array("Q", bytes(16 * len(self._tensors)))
+        """For each slot, its address and the bytes from one row to the next."""
+        self._table[::2] = array.array("Q", map(Tensor.data_ptr, self._tensors))
+        self._pointer = ctypes.c_void_p(self._table.buffer_info()[0])
+
+    def __call__(self, row: int = 0) -> None:
+        program, stop = self._program, 0
+        with program.lock:  # for its arena
+            while (stop := program.run(self._pointer, row, stop)) > _DONE:
+                program.calls[stop - 1](self, row)
+        if stop == _OUT_OF_RANGE:
+            raise IndexError("An index is out of range in a compiled step. debug=True shows where.")
+
+    def go_by_rows(self, slots: Iterable[int]) -> None:
+        """Let the program see only the row of these tensors that a call names."""
+        for slot in slots:
+            self._table[2 * slot + 1] = self._tensors[slot].nbytes // len(self._tensors[slot])
+
+    def replace(self, slot: int, tensor: Tensor) -> None:
+        self._tensors[slot], self._table[2 * slot] = tensor, tensor.data_ptr()
+
+    def tensor(self, slot: int, row: int) -> Tensor:
+        return self._tensors[slot][row] if self._table[2 * slot + 1] else self._tensors[slot]
 
 
 def _view(memory: Tensor, value: Value) -> Tensor:
@@ -170,7 +176,9 @@ def _view(memory: Tensor, value: Value) -> Tensor:
     return memory.as_strided(shape, strides, memory.storage_offset() + offset)
 
 
-def _laid_out(tensor: Tensor, layout: Layout) -> Tensor:
-    if tensor.stride() == layout.strides:
-        return tensor
-    return tensor.new_empty_strided(layout.shape, layout.strides).copy_(tensor)
+def _laid_out(tensor: Tensor, expected: Value) -> Tensor:
+    shape, strides, _ = expected.layout
+    if (tensor.shape, tensor.dtype) != (shape, expected.dtype):
+        raise RuntimeError(f"torch traced a result as {expected.dtype} {shape}, but gave another.")
+    is_laid_out = tensor.stride() == strides
+    return tensor if is_laid_out else tensor.new_empty_strided(shape, strides).copy_(tensor)

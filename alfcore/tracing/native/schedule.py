@@ -63,6 +63,11 @@ class Schedule:
         value = value.to(target.dtype).expand(target.shape)
         self.steps.append(Kernel(*loop_nest(target, value, combine, self.threads)))
 
+    def last_steps(self) -> dict[Buffer, int]:
+        """For each buffer, the number of the last step that needs it."""
+        last = {buffer: number for number, step in enumerate(self.steps) for buffer in step.buffers}
+        return last | {self.is_out_of_range.buffer: len(self.steps)}
+
 
 def _reads_other_places(value: Value, target: Value) -> bool:
     """Whether writing one element of the target may change the value of another."""

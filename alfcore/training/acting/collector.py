@@ -1,7 +1,7 @@
 """Acting in an environment to gather experience."""
 
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from functools import partial
 from typing import Any
 
@@ -19,7 +19,7 @@ from alfcore.environments.base import (
     handling_state,
 )
 from alfcore.environments.functional import FunctionalBatch
-from alfcore.environments.gym.gym_wrapper import DrivenEnvironment
+from alfcore.environments.gym.recorder import StepRecorder, can_record
 from alfcore.environments.tensor.simulator import stack_outcomes
 from alfcore.nest import Nest
 from alfcore.nest.structure import Packer
@@ -29,7 +29,7 @@ from alfcore.seeding import seeded
 from alfcore.specs.distribution_spec import flatten_params, map_params, params_packer
 from alfcore.steps import Experience, TimeStep, valid_mask
 from alfcore.storage import files
-from alfcore.tracing import Compiled, can_compile
+from alfcore.tracing import Compiled, Unroll, can_compile
 from alfcore.training.acting.backlog import REPLAY_SLACK, Backlog
 from alfcore.training.checks import require_match, require_step
 from alfcore.training.episodes import EpisodeSummary, EpisodeTracker
@@ -69,12 +69,11 @@ class Collector:
         if self._functional:
             rules = self._functional.rules.to(self._device)
             runs += [rules.reset, rules.step, rules.observe, rules.player, rules.env_info]
-        self._step = self._act_and_advance if self._functional else self._act
         self._random_actions = RandomActions(algorithm.observation_spec, algorithm.action_spec)
-        # Our adapter casts every step to its specs. A state might change its dtype.
-        steady = isinstance(env, DrivenEnvironment) and not nest.flatten(algorithm.state_spec)
-        self.act = Compiled(self._step, algorithm, name, runs, enabled, steady)
-        self._pack_row: Packer | None = None
+        self.act = Compiled(self._act, algorithm, name, runs, enabled)
+        self._pack_choice: Packer | None = None
+        self._choices: list[Tensor] | None = None
+        """The latest stacks of actions and infos, which show the form of the next."""
         self._has_warned = False
         self.restart()
 
@@ -96,8 +95,7 @@ class Collector:
             is_off_policy = all(phase.source.replay for phase in self.algorithm.phases())
             slack = REPLAY_SLACK if is_off_policy else 0
             self._backlog = Backlog(self.env.batch_size, slack, self._device)
-        if env := self._functional:
-            self._pack_carried = params_packer((env.world, self._time_step, self._state))
+        self._pack_given = params_packer(self._given())
 
     def collect(self, unroll_length: int, *, randomly: bool = False) -> Experience:
         """Step each row `unroll_length` times, and return `[unroll_length + 1, B]`.
@@ -114,17 +112,15 @@ class Collector:
             )
         with mode(self.algorithm, training=False), torch.no_grad():
             self.act.refresh()
-            env, act = (
-                self._functional,
-                partial(self._step, randomly=True) if randomly else self.act,
-            )
+            act = partial(self._act, randomly=True) if randomly else self.act
             if self._backlog:
                 experience = self._unroll_without_pauses(act, unroll_length, self._backlog)
-            elif env:
-                experience = self._stacked(self._unroll_together(act, unroll_length, env))
-                env.check(experience.time_step)
+            elif self._functional:
+                experience = self._unroll_together(act, unroll_length, self._functional)
+            elif can_record(self.env) and self._device.type == "cpu":
+                experience = self._unroll_in_arrays(act, unroll_length)
             else:
-                experience = self._stacked(self._unroll(act, unroll_length))
+                experience = self._unroll(act, unroll_length)
         if not self._backlog:
             self.episodes = self._tracker.update(nest.index(experience.time_step, slice(1, None)))
         valid = valid_mask(experience.time_step.step_type)
@@ -134,8 +130,8 @@ class Collector:
     def example(self) -> Experience:
         """One row, `[1, B]`, like those that `collect` gives. Nothing is stepped."""
         with mode(self.algorithm, training=False), torch.no_grad(), seeded(None, self._device):
-            _, _, *row = self._act(self._time_step.to(self._device), self._state)
-        return self._pack_row(leaf[None] for leaf in row)  # type: ignore[misc, no-any-return]
+            _, row = self._act_once(self._act)
+        return self._stacked([row])
 
     def state_dict(self) -> dict[str, Any]:
         """The episodes under way; or, under "obstacle", why the environment cannot be saved."""
@@ -179,19 +175,90 @@ class Collector:
         self._time_step, self._state = params_packer(like)(moved)
         self.env.continue_from(self._time_step)
 
-    def _stacked(self, rows: list[list[Tensor]]) -> Experience:
-        return self._pack_row(map(torch.stack, zip(*rows, strict=True)))  # type: ignore[misc, no-any-return]
+    def _given(self) -> tuple[Nest, Nest, TimeStep]:
+        """What `_act` takes: the state, the world of a functional environment, and the step."""
+        world = self._functional.world if self._functional else ()
+        return self._state, world, self._on_device(self._time_step)
 
-    def _unroll(self, act: Callable[..., Any], unroll_length: int) -> list[list[Tensor]]:
-        rows, is_there = [], self._time_step.step_type.device == self._device
+    def _act(self, *given: Tensor, randomly: bool = False) -> list[Tensor]:
+        """From the leaves of `_given`, those of the next state, and of the action and the info.
+
+        With a functional environment, the next world and time step follow the state.
+        """
+        state, world, time_step = self._pack_given(iter(given))
+        step = self.algorithm.rollout_step(time_step, state)
+        if self._debug or self._pack_choice is None:
+            require_step(step, self.algorithm, self.env.batch_size, self.act.name)
+        action = step.output
+        if randomly:
+            action = self._random_actions(time_step.observation, self.env.batch_size)
+        self._pack_choice = self._pack_choice or params_packer((action, step.info))
+        advanced = self._functional.advance(world, time_step, action) if self._functional else ()
+        return flatten_params((step.state, advanced, action, step.info))
+
+    def _act_once(self, act: Callable[..., Any]) -> tuple[tuple[Nest, Nest], list[Tensor]]:
+        """The action and the next state; and the row to store, flat so that no step repacks it."""
+        given = flatten_params(self._given())
+        results = act(*given)
+        carried = len(given if self._functional else flatten_params(self._state))
+        state, _, _ = self._pack_given(iter([*results[:carried], *given[carried:]]))
+        action, _ = self._pack_choice(iter(results[carried:]))  # type: ignore[misc]
+        return (action, state), [*given, *results[carried:]]
+
+    def _stacked(self, rows: list[list[Tensor]]) -> Experience:
+        return self._experience(map(torch.stack, zip(*rows, strict=True)))
+
+    def _experience(self, stacks: Iterable[Tensor]) -> Experience:
+        """From the stacks of what `_act` was given, and then of its actions and infos."""
+        stacks = iter(stacks)
+        state, _, time_step = self._pack_given(stacks)
+        action, info = self._pack_choice(stacks)  # type: ignore[misc]
+        return Experience(time_step, action, info, state)
+
+    def _unroll(self, act: Callable[..., Any], unroll_length: int) -> Experience:
+        rows = []
         for time in range(unroll_length + 1):
-            time_step = self._time_step if is_there else self._time_step.to(self._device)
-            action, state, *row = act(time_step, self._state)
+            (action, state), row = self._act_once(act)
             rows.append(row)
             if time < unroll_length:
                 self._time_step, self._state = self.env.step(action), state
-                self._tracker.observe(self._time_step)
-        return rows
+                self._tracker.observe(self._time_step.step_type.tolist())
+        return self._stacked(rows)
+
+    def _unroll_in_arrays(self, act: Callable[..., Any], unroll_length: int) -> Experience:
+        """For Gymnasium's environments, which write to the very stacks that the policy reads."""
+        recorder = StepRecorder(self.env, unroll_length)  # type: ignore[arg-type]
+        inputs, height = nest.flatten(recorder.steps), unroll_length + 1
+        unroll = Unroll(act, flatten_params(self._state), inputs, height, self._choices)
+        unroll.take(0)
+        leaves = len(nest.flatten(self.env.action_spec()))
+        actions = [stack.numpy() for stack in unroll.outputs[:leaves]]
+        try:
+            with recorder:
+                for row in range(1, height):
+                    self._tracker.observe(recorder.take(actions))
+                    unroll.take(row)
+        finally:
+            self._time_step = self.env.current_time_step()
+            self._state = params_packer(self._state)(iter(unroll.state_at(recorder.row)))
+        self._choices = unroll.outputs
+        return self._experience([*(s[:height] for s in unroll.states), *inputs, *unroll.outputs])
+
+    def _unroll_together(
+        self, act: Callable[..., Any], unroll_length: int, env: FunctionalBatch
+    ) -> Experience:
+        height = unroll_length + 1
+        unroll = Unroll(act, flatten_params(self._given()), [], height, self._choices)
+        for row in range(height):
+            unroll.take(row)
+        self._state, env.world, self._time_step = self._pack_given(
+            iter(unroll.state_at(unroll_length))
+        )
+        env.continue_from(self._time_step)
+        self._choices = unroll.outputs
+        experience = self._experience([*(s[:height] for s in unroll.states), *unroll.outputs])
+        env.check(experience.time_step)
+        return experience
 
     def _unroll_without_pauses(
         self, act: Callable[..., Any], unroll_length: int, backlog: Backlog
@@ -200,7 +267,7 @@ class Collector:
         env: TensorSimulator = self.env  # type: ignore[assignment]
         rows, outcomes = [], []
         while True:
-            action, state, *row = act(self._on_device(self._time_step), self._state)
+            (action, state), row = self._act_once(act)
             rows.append(row)
             if backlog.is_full(unroll_length):
                 break
@@ -229,36 +296,3 @@ class Collector:
     def _on_device(self, time_step: TimeStep) -> TimeStep:
         is_there = time_step.step_type.device == self._device
         return time_step if is_there else time_step.to(self._device)
-
-    def _unroll_together(
-        self, act: Callable[..., Any], unroll_length: int, env: FunctionalBatch
-    ) -> list[list[Tensor]]:
-        carried, rows = flatten_params((env.world, self._time_step, self._state)), []
-        count = len(carried)
-        for _ in range(unroll_length + 1):
-            latest, results = carried, act(*carried)
-            carried = results[:count]
-            rows.append(results[count:])
-        env.world, self._time_step, self._state = self._pack_carried(iter(latest))
-        env.continue_from(self._time_step)
-        return rows
-
-    def _act_and_advance(self, *carried: Tensor, randomly: bool = False) -> list[Tensor]:
-        """The leaves of the next world, time step and state, and then those of the row to store."""
-        world, time_step, state = self._pack_carried(iter(carried))
-        action, state, *row = self._act(time_step, state, randomly)
-        advanced = self._functional.advance(world, time_step, action)  # type: ignore[union-attr]
-        return [*flatten_params((*advanced, state)), *row]
-
-    def _act(self, time_step: TimeStep, state: Nest, randomly: bool = False) -> list[Nest]:
-        """The action, the next state, and the row to store, flat so that no step repacks it."""
-        step = self.algorithm.rollout_step(time_step, state)
-        if self._debug or self._pack_row is None:
-            require_step(step, self.algorithm, self.env.batch_size, self.act.name)
-        if randomly:
-            step = step._replace(
-                output=self._random_actions(time_step.observation, self.env.batch_size)
-            )
-        row = Experience(time_step, step.output, step.info, state)
-        self._pack_row = self._pack_row or params_packer(row)
-        return [step.output, step.state, *flatten_params(row)]

@@ -138,7 +138,7 @@ def evaluate(
             while playing:
                 action, state, _ = act(time_step.to(device), state)
                 on_step(time_step := env.step(action))
-                tracker.observe(time_step)
+                tracker.observe(time_step.step_type.tolist())
                 just_ended = tracker.update(nest.index(time_step, None))
                 ended = {episode.row: episode for episode in just_ended if episode.row in playing}
                 too_long = (tracker.lengths >= max_episode_steps).nonzero()[0].tolist()

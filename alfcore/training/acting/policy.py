@@ -130,11 +130,11 @@ class Policy:
         batch = nest.pack_sequence_as(
             self.algorithm.observation_spec, map(torch.from_numpy, arrays)
         )
-        if self._reader.faults(arrays, batch, StepType.MID):
+        if self._reader.faults(arrays, StepType.MID):
             # Specs do not tell a Box from categories. A single integer is mostly a Discrete.
             specs = Padding(self.algorithm.observation_spec).unpadded_specs()
             self._reader.clip(arrays, [bool(spec.shape) for spec in specs])
-            if faults := self._reader.faults(arrays, batch, StepType.MID):
+            if faults := self._reader.faults(arrays, StepType.MID):
                 raise ValueError(faults[0])
         return batch
 

@@ -17,13 +17,14 @@ from alfcore.networks.network import device_of
 from alfcore.options import Whole, check_option
 from alfcore.steps import Experience
 from alfcore.storage.forms import require_like
-from alfcore.tracing import can_compile
+from alfcore.tracing import Compiled, can_compile
 from alfcore.training.checks import require_data, require_phases
 from alfcore.training.learning.annotating import AsIfActed
 from alfcore.training.learning.fitter import Fitter
 from alfcore.training.learning.phase_runner import PhaseRunner
 from alfcore.training.ranks import Ranks
 from alfcore.updates import Feed, FeedContext, Fit, Iteration, Phase, Replay, UpdateRule
+from alfcore.updates.phases import Preprocess
 
 # Normalisers start from this many batches of a dataset, of this many steps.
 _SURVEYED_BATCHES, _SURVEYED_STEPS = 32, 1024
@@ -96,8 +97,9 @@ class Learner:
         self._as_if_acted = AsIfActed(algorithm, data) if data else None
         # An algorithm that compares the data with its own steps must not take the data for its own.
         self._mixes_data = data is not None and algorithm.learns_from != "both"
+        self.preprocessing: list[Compiled] = []
         self.runners = [
-            PhaseRunner(algorithm, phase, self._open(phase), self.ranks, compile, debug)
+            PhaseRunner(algorithm, phase, self._open(phase, compile), self.ranks, compile, debug)
             for phase in phases
         ]
         fitted_data = data if self._mixes_data else None
@@ -230,11 +232,13 @@ class Learner:
     def _renamed(self, groups: list[list[str]]) -> list[list[str]]:
         return [[current_weight_name(self.algorithm, name) for name in names] for names in groups]
 
-    def _open(self, phase: Phase) -> Feed:
+    def _open(self, phase: Phase, compile: bool) -> Feed:
         # The gradients of shares add up to that of the whole. Other directions need the whole.
         splits = all(type(u.rule).direction is UpdateRule.direction for u in phase.updates)
+        preprocess = phase.preprocessing()
         context = FeedContext(
-            preprocess=phase.preprocessing(),
+            preprocess=preprocess,
+            preprocess_rollout=self._as_graph(preprocess) if compile and preprocess else None,
             random=self._random,
             device=device_of(self.algorithm),
             ranks=self.ranks if splits else Ranks(alone=True),
@@ -248,6 +252,18 @@ class Learner:
             name = type(phase.source).__name__
             raise TypeError(f"{name}.open must return a Feed, but returned {feed!r:.100}.")
         return feed
+
+    def _as_graph(self, preprocess: Preprocess) -> Preprocess:
+        graph = Compiled(
+            preprocess, self.algorithm, "Preprocessing", [preprocess], True, may_be_impure=True
+        )
+        self.preprocessing.append(graph)
+
+        def refreshed(experience: Experience) -> Experience:
+            graph.refresh()
+            return graph(experience)  # type: ignore[no-any-return]
+
+        return refreshed
 
     def _run_phases(self, iteration: Iteration) -> dict[str, float]:
         metrics: dict[str, float] = {}

@@ -145,7 +145,7 @@ class PhaseRunner:
                     f"which was not applied. {self._explain(step, batch, noise)}"
                 )
         if isinstance(priorities, Tensor):
-            self.feed.report(priorities)
+            self.feed.report(priorities.clone())  # the next call overwrites them
         return directions, record
 
     def _pooled(

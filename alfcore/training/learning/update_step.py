@@ -114,9 +114,14 @@ class UpdateStep:
         reading += [group.rule.direction for group in plan.due]
         reading += [feed.preprocess] if self.prepare else []
         writing = [*self._hooks, *(group.rule.apply for group in plan.due)]
-        self.find = Compiled(self._find, algorithm, name, reading, compile)
+        self.find = Compiled(self._find, algorithm, name, reading, compile, reuses_results=True)
         self.apply = Compiled(
-            self._apply, algorithm, f"The update after {name}", writing, compile, steady=True
+            self._apply,
+            algorithm,
+            f"The update after {name}",
+            writing,
+            compile,
+            reuses_results=True,
         )
 
     def _find(self, given: Experience) -> tuple[Nest, Scalars, Nest]:

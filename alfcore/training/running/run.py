@@ -72,8 +72,8 @@ class Run:
 
     @property
     def compiled(self) -> dict[str, bool]:
-        """For each function that can be compiled, whether it is."""
-        return {function.name: function.enabled for function in self._functions()}
+        """For acting and for each part of an update, whether it is compiled."""
+        return {function.name: function.enabled for function in self._steps()}
 
     @property
     def compile_seconds(self) -> float:
@@ -175,5 +175,8 @@ class Run:
                 function.load_state_dict(saved)
 
     def _functions(self) -> list[Compiled]:
+        return [*self._steps(), *self.learner.preprocessing]
+
+    def _steps(self) -> list[Compiled]:
         updating = [graph for runner in self.learner.runners for graph in runner.graphs]
         return [self.collector.act, *updating] if self.collector else updating

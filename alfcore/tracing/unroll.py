@@ -1,0 +1,73 @@
+"""A step that is applied row by row, with all that it reads and gives in `[T, ...]` stacks."""
+
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+from alfcore.tracing.compiled import Compiled
+
+
+class Unroll:
+    """Applies `step(*state, *inputs) -> [*next state, *outputs]` to the rows of a sequence.
+
+    Compiled, the step works on the stacks in place, and so costs Python next to nothing.
+
+    Args:
+        step: A function of plain tensors.
+        state: The state before row 0.
+        inputs: Stacks of `length` rows. A row need not be filled until its step is taken.
+        length: The number of rows.
+        like: Stacks like `outputs`, from an earlier unroll. Otherwise the first step shows them.
+
+    Attributes:
+        states: For each tensor of the state, `[length + 1, ...]`: what each row starts from.
+        outputs: For each of the other results, `[length, ...]`.
+    """
+
+    def __init__(
+        self,
+        step: Compiled | Callable[..., list[Tensor]],
+        state: list[Tensor],
+        inputs: list[Tensor],
+        length: int,
+        like: list[Tensor] | None = None,
+    ) -> None:
+        self._step, self._inputs, self._length = step, inputs, length
+        self.states = [_stack_for(leaf, length + 1) for leaf in state]
+        for stack, leaf in zip(self.states, state, strict=True):
+            stack[0] = leaf
+        self.outputs = [_stack_for(stack[0], length) for stack in like or ()]
+        self.take: Callable[[int], None] = self._take_slowly
+        """Apply the step to a row, given by its number."""
+
+    def state_at(self, row: int) -> list[Tensor]:
+        """A copy of the state that a row starts from."""
+        return [stack[row].clone() for stack in self.states]
+
+    def _take_slowly(self, row: int) -> None:
+        given = [*self.states, *self._inputs]
+        if self.outputs and isinstance(self._step, Compiled):
+            into = [*(stack[1:] for stack in self.states), *self.outputs]
+            if quick := self._step.over_rows(given, into):
+                self.take = quick
+                return quick(row)
+        results = self._step(*(stack[row] for stack in given))
+        state, outputs = results[: len(self.states)], results[len(self.states) :]
+        self.outputs = self.outputs or [_stack_for(leaf, self._length) for leaf in outputs]
+        _put(self.states, row + 1, state)
+        return _put(self.outputs, row, outputs)
+
+
+def _stack_for(leaf: Tensor, length: int) -> Tensor:
+    return leaf.new_empty(length, *leaf.shape)
+
+
+def _put(stacks: list[Tensor], row: int, leaves: list[Tensor]) -> None:
+    for position, (stack, leaf) in enumerate(zip(stacks, leaves, strict=True)):
+        if leaf.dtype != stack.dtype:  # such as a state that starts as integers
+            stacks[position] = stack = stack.to(torch.promote_types(stack.dtype, leaf.dtype))
+        if leaf.shape != stack.shape[1:]:
+            shapes = f"{tuple(stack.shape[1:])} to {tuple(leaf.shape)}"
+            raise ValueError(f"A step's results must keep their shapes, but went from {shapes}.")
+        stack[row] = leaf
