@@ -57,9 +57,10 @@ def ppo() -> Contenders:
     return peers | eager_and_compiled(trainers.ours, PPO, "CartPole-v1", 8, **OUR_PPO)
 
 
-def functional_ppo() -> Contenders:
-    ours = eager_and_compiled(trainers.ours, PPO, "alfcore/CartPole", 8, **OUR_PPO)
-    return {"rejax": trainers.rejax_ppo} | ours
+def functional_ppo(num_envs: int) -> Contenders:
+    own = OUR_PPO | {"batch_size": 32 * num_envs}  # four minibatches
+    ours = eager_and_compiled(trainers.ours, PPO, "alfcore/CartPole", num_envs, **own)
+    return {"rejax": partial(trainers.rejax_ppo, num_envs)} | ours
 
 
 def recurrent_ppo() -> Contenders:
@@ -107,7 +108,8 @@ def stepping(name: str = "HalfCheetah-v5") -> Contenders:
 # The steps of one turn, the thread counts to try (alfcore's default first), and who takes turns.
 ROWS: dict[str, tuple[int, tuple[int, ...], Contenders]] = {
     "ppo": (4096, (1, 2), ppo()),
-    "functional-ppo": (8192, (1,), functional_ppo()),
+    "functional-ppo": (32_000, (1,), functional_ppo(8)),
+    "functional-ppo-256": (60_000, (2,), functional_ppo(256)),
     "recurrent-ppo": (2048, (1, 2), recurrent_ppo()),
     "sac-64": (128, (1, 2), off_policy(SAC, "Pendulum-v1", 64, 256, 1)),
     "sac-256": (64, (2, 1), off_policy(SAC, "Pendulum-v1", 256, 256, 1)),

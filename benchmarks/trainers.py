@@ -2,6 +2,7 @@
 
 import copy
 import importlib
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -57,19 +58,20 @@ def baselines(
     return advance
 
 
-def rejax_ppo() -> Trainer:
+def rejax_ppo(num_envs: int) -> Trainer:
     import jax
     import rejax
 
-    sizes = {"num_envs": 8, "num_steps": 128, "num_epochs": 4, "num_minibatches": 4}
+    sizes = {"num_envs": num_envs, "num_steps": 128, "num_epochs": 4, "num_minibatches": 4}
     ppo = rejax.PPO.create(env="CartPole-v1", agent_kwargs={"activation": "tanh"}, **sizes)
     state = ppo.init_state(jax.random.PRNGKey(0))
     iterate = jax.jit(lambda n, s: jax.lax.fori_loop(0, n, lambda _, s: ppo.train_iteration(s), s))
 
     def advance(steps: int) -> int:
         nonlocal state
-        state = jax.block_until_ready(iterate(steps // 1024, state))
-        return steps // 1024 * 1024
+        iterations = math.ceil(steps / (128 * num_envs))
+        state = jax.block_until_ready(iterate(iterations, state))
+        return iterations * 128 * num_envs
 
     return advance
 

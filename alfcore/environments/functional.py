@@ -138,6 +138,7 @@ class FunctionalBatch(AlfEnvironment):
         if type(rules).render is not FunctionalEnvironment.render:
             self.render_mode = getattr(rules, "render_mode", "rgb_array")
         self._reader = ObservationReader(rules.observation_spec, rules.action_spec)
+        [self._reward] = leaves_of(rules.reward_spec, "reward")
         self._noise = RandomState(rules.device, torch.Generator().seed())
 
     def advance(self, world: World, time_step: TimeStep, action: Nest) -> tuple[World, TimeStep]:
@@ -159,11 +160,9 @@ class FunctionalBatch(AlfEnvironment):
 
     def check(self, steps: TimeStep) -> None:
         """Refuse `[T, B]` steps with a NaN, an integer out of range or an empty mask."""
-        rows = nest.map_structure(lambda leaf: leaf.flatten(0, 1).cpu(), steps)
-        arrays = nest.flatten(nest.tensor_to_array(rows.observation))
-        faults = self._reader.faults(arrays, rows.step_type.numpy())
-        [reward] = leaves_of(self.reward_spec(), "reward")
-        if faults := faults or reward.faults(rows.reward.numpy()):
+        leaves = steps.step_type, steps.reward, *nest.flatten(steps.observation)
+        step_type, reward, *observation = (x.flatten(0, 1).numpy(force=True) for x in leaves)
+        if faults := self._reader.faults(observation, step_type) or self._reward.faults(reward):
             place, problem = min(faults.items())
             raise ValueError(f"Environment {place % self.batch_size}: {problem}")
 

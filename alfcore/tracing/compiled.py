@@ -5,6 +5,7 @@ import time
 import traceback
 import warnings
 from collections.abc import Callable, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -13,10 +14,11 @@ from torch import Tensor, nn
 
 from alfcore.nest import Nest
 from alfcore.networks.weights import Weights
-from alfcore.specs.distribution_spec import flatten_params
+from alfcore.specs.distribution_spec import flatten_params, map_params
 from alfcore.steps.experience import is_eager
 from alfcore.tracing import backend
 from alfcore.tracing.audit import UnfaithfulError, audit, rehearse, tensors_in
+from alfcore.tracing.native import Binding
 from alfcore.tracing.trace import BoundCall, Trace, form_of
 from alfcore.tracing.watch import Watch
 
@@ -77,12 +79,14 @@ class Compiled:
 
     def refresh(self) -> None:
         """Pick up the tensors that the module holds now, and go eager if a Python value changed."""
-        self._latest = None
         if not self.enabled:
             return
-        self._tensors = self._weights.read()
+        before, self._tensors = self._tensors, self._weights.read()
         if (form := list(map(_weight_form, self._tensors))) != self._weights_form:
-            self._weights_form, self._traces = form, {}
+            self._weights_form, self._traces, self._latest = form, {}, None
+        has_same_tensors = all(map(operator.is_, before, self._tensors))
+        if self._latest and not (has_same_tensors and self._latest.binding.is_current):
+            self._latest = None
         if any(map(backend.has_gradient_hooks, self._tensors)):
             self._give_up("a parameter has a gradient hook, which a graph would leave out")
         elif self._watch and (changed := self._watch.changed()):
@@ -97,45 +101,62 @@ class Compiled:
     def load_state_dict(self, state: dict[str, bool]) -> None:
         """Be eager or compiled just where the saved run would have been, as they round apart."""
         self._has_run = self._needs_rehearsal = state["has_run"]
+        self._latest = None
         if self.enabled and state["has_given_up"]:
             self._give_up("it did so before the run was resumed")
 
     def __call__(self, *arguments: Nest) -> Nest:
-        if self._latest and self._latest.take(arguments):
-            return self._latest()
-        self._latest = None
-        if not (trace := self._trace_for(arguments)):
-            return self._call_eagerly(arguments)
-        tensors = tensors_in(arguments) + self._tensors
-        if self._reuses_results and (binding := trace.bind(tensors)):
-            self._latest = BoundCall(trace, binding, arguments)
-            return self._latest()
-        return trace(tensors)
+        return self._call(arguments, self._reuses_results)
 
     def bound(self, *arguments: Nest) -> Callable[[], Nest]:
         """The call on these very tensors, as a function that costs next to nothing to repeat.
 
         Write new values into the arguments between its calls. Each call may overwrite the results
-        of the one before. It is good until the next `refresh`.
+        of the one before.
         """
-        quick: BoundCall | None = None
+        return partial(self._call, arguments, True)
 
-        def call() -> Nest:
-            nonlocal quick
-            if not quick and (trace := self._trace_for(arguments)):
-                binding = trace.bind(tensors_in(arguments) + self._tensors)
-                quick = binding and BoundCall(trace, binding, arguments)
-            return quick() if quick else self(*arguments)
+    def on_row(self, stacks: Nest, row: int) -> Nest:
+        """The call on one row of a nest of `[K, ...]` stacks, which is cheap for the next rows.
 
-        return call
+        Each call may overwrite the results of the one before.
+        """
+        if self._is_bound_to(stacks, by_rows=True):
+            return self._latest(row)  # type: ignore[misc]
+        argument = map_params(operator.itemgetter(row), stacks)
+        trace = self._trace_for((argument,))
+        if trace and (binding := trace.bind(self._tensors, tensors_in(stacks))):
+            self._latest = BoundCall(trace, binding, stacks, by_rows=True)
+            return self._latest(row)
+        return self(argument)
 
-    def over_rows(self, stacks: list[Tensor], into: list[Tensor]) -> Callable[[int], None] | None:
+    def over_rows(self, stacks: list[Tensor], into: list[Tensor]) -> Binding | None:
         """For a function of plain tensors: a quick call on one row of each stack, if there is one.
 
         It takes the number of the row, and writes the results to that row of the stacks `into`.
         """
         trace = self._trace_for(tuple(stack[0] for stack in stacks))
         return trace and trace.bind(self._tensors, stacks, into)
+
+    def _call(self, arguments: Nest, binds: bool) -> Nest:
+        if binds and self._is_bound_to(arguments, by_rows=False):
+            return self._latest()  # type: ignore[misc]
+        if not (trace := self._trace_for(arguments)):
+            return self._call_eagerly(arguments)
+        tensors = tensors_in(arguments) + self._tensors
+        if binds and (binding := trace.bind(tensors)):
+            self._latest = BoundCall(trace, binding, arguments, by_rows=False)
+            return self._latest()
+        return trace(tensors)
+
+    def _is_bound_to(self, arguments: Nest, by_rows: bool) -> bool:
+        """Whether the latest binding holds these arguments, or has now taken them."""
+        latest = self._latest
+        if latest and latest.by_rows == by_rows:
+            if latest.arguments is arguments or latest.take(arguments):
+                return True
+            self._latest = None  # it may have taken some
+        return False
 
     def _trace_for(self, arguments: Nest) -> Trace | None:
         """The one for arguments of this form, which is compiled if it is new; None means eager."""
@@ -156,11 +177,12 @@ class Compiled:
     def _call_eagerly(self, arguments: Nest) -> Nest:
         result = self._function(*arguments)
         self._has_run = self.ran_eagerly = True
+        self._latest = None
         self.refresh()
         return result
 
     def _give_up(self, reason: str) -> None:
-        self.enabled, self._has_given_up = False, True
+        self.enabled, self._has_given_up, self._latest = False, True, None
         if self._warns:
             warnings.warn(f"{self.name} runs eagerly: {reason}.", CompileWarning, stacklevel=1)
 

@@ -38,7 +38,8 @@ class Executable:
         """
         given = [*stacks, *inputs]
         packed = [given[position] for position in self.used]
-        if not (isinstance(self.kernel, native.Program) and all(map(Tensor.is_contiguous, packed))):
-            return None
         stacked = sum(position < len(stacks) for position in self.used)
+        read = [*(stack[0] for stack in packed[:stacked]), *packed[stacked:]]
+        if not (isinstance(self.kernel, native.Program) and all(map(Tensor.is_contiguous, read))):
+            return None
         return self.kernel.bind(packed[stacked:], packed[:stacked], into)

@@ -2,7 +2,7 @@
 
 import operator
 from collections.abc import Callable, Sequence
-from itertools import accumulate, compress, count
+from itertools import compress, count
 from typing import Any, NamedTuple
 
 import torch
@@ -90,18 +90,25 @@ class Trace:
 
 
 class BoundCall:
-    """A trace that stays bound to its arguments and its results, which makes a call very cheap."""
+    """A trace that stays bound to its arguments and its results, which makes a call very cheap.
 
-    def __init__(self, trace: Trace, binding: native.Binding, arguments: Nest) -> None:
-        self._binding, self._result = binding, trace.packed(binding.outputs)
-        self._leaves = nest.flatten(arguments)
-        sizes = (1 if isinstance(x, Tensor) else len(tensors_in(x)) for x in self._leaves)
-        slots = dict(zip(trace.executable.used, count()))
-        self._slots = list(map(slots.get, accumulate(sizes, initial=0)))
-        """For each leaf that is a tensor, its place in the binding, or None if it is not read."""
+    If it is `by_rows`, each tensor of the arguments is a stack, of which a call takes one row.
+    """
 
-    def __call__(self) -> Nest:
-        self._binding()
+    def __init__(
+        self, trace: Trace, binding: native.Binding, arguments: Nest, by_rows: bool
+    ) -> None:
+        self.binding, self.arguments, self.by_rows = binding, arguments, by_rows
+        self._result, self._leaves = trace.packed(binding.outputs), nest.flatten(arguments)
+        slots, positions = dict(zip(trace.executable.used, count())), count()
+        self._places = [
+            [(_layout_of(tensor), slots.get(next(positions))) for tensor in _tensors_of(leaf)]
+            for leaf in self._leaves
+        ]
+        """For the tensors of each leaf, their layout and their slot. One that is unread has none."""
+
+    def __call__(self, row: int = 0) -> Nest:
+        self.binding(row)
         return self._result
 
     def take(self, arguments: Nest) -> bool:
@@ -110,12 +117,21 @@ class BoundCall:
         if len(leaves) != len(before):
             return False
         for position in compress(count(), map(operator.is_not, leaves, before)):
-            new, old = leaves[position], before[position]
-            if not (type(new) is type(old) is Tensor and form_of(new) == form_of(old)):
+            tensors, places = _tensors_of(leaves[position]), self._places[position]
+            if not places or len(tensors) != len(places):
                 return False
-            if (slot := self._slots[position]) is not None:
-                if not new.is_contiguous():
+            for tensor, (layout, slot) in zip(tensors, places, strict=True):
+                if _layout_of(tensor) != layout:
                     return False
-                self._binding.replace(slot, new)
-        self._leaves = leaves
+                if slot is not None:
+                    self.binding.replace(slot, tensor)
+        self.arguments, self._leaves = arguments, leaves
         return True
+
+
+def _layout_of(tensor: Tensor) -> tuple[Any, ...]:
+    return form_of(tensor), tensor.stride()
+
+
+def _tensors_of(leaf: Any) -> list[Tensor]:
+    return [leaf] if isinstance(leaf, Tensor) else tensors_in(leaf)

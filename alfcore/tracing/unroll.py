@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from alfcore.tracing.compiled import Compiled
+from alfcore.tracing.native import Binding
 
 
 class Unroll:
@@ -38,25 +39,40 @@ class Unroll:
         for stack, leaf in zip(self.states, state, strict=True):
             stack[0] = leaf
         self.outputs = [_stack_for(stack[0], length) for stack in like or ()]
-        self.take: Callable[[int], None] = self._take_slowly
-        """Apply the step to a row, given by its number."""
+        self._binding: Binding | None = None
+
+    def take(self, row: int) -> None:
+        """Apply the step to one row."""
+        if binding := self._binding or self._bind():
+            binding(row)
+        else:
+            self._take_unbound(row)
+
+    def take_all(self) -> None:
+        """Apply the step to each row in turn, if possible in one call of compiled code."""
+        for row in range(self._length):
+            if binding := self._bind():
+                return binding.run_rows(range(row, self._length))
+            self._take_unbound(row)
+        return None
 
     def state_at(self, row: int) -> list[Tensor]:
         """A copy of the state that a row starts from."""
         return [stack[row].clone() for stack in self.states]
 
-    def _take_slowly(self, row: int) -> None:
-        given = [*self.states, *self._inputs]
-        if self.outputs and isinstance(self._step, Compiled):
+    def _bind(self) -> Binding | None:
+        if self.outputs and isinstance(self._step, Compiled) and self._step.enabled:
             into = [*(stack[1:] for stack in self.states), *self.outputs]
-            if quick := self._step.over_rows(given, into):
-                self.take = quick
-                return quick(row)
+            self._binding = self._step.over_rows([*self.states, *self._inputs], into)
+        return self._binding
+
+    def _take_unbound(self, row: int) -> None:
+        given = [*self.states, *self._inputs]
         results = self._step(*(stack[row] for stack in given))
         state, outputs = results[: len(self.states)], results[len(self.states) :]
         self.outputs = self.outputs or [_stack_for(leaf, self._length) for leaf in outputs]
         _put(self.states, row + 1, state)
-        return _put(self.outputs, row, outputs)
+        _put(self.outputs, row, outputs)
 
 
 def _stack_for(leaf: Tensor, length: int) -> Tensor:

@@ -109,6 +109,14 @@ class Feed(abc.ABC):
         Give them one shape, so that they can share a compiled graph.
         """
 
+    def blocks(self, iteration: Iteration) -> Iterable[Any] | None:
+        """The same batches several at a time, with each tensor stacked as `[K, ...]`; or None.
+
+        A compiled update goes through a block with next to no Python. The learner asks for blocks
+        only where it will train on every batch.
+        """
+        return None
+
     def prepare(self, batch: Any) -> Experience:
         """Turn a batch into what the step trains on. This is traced, so it must be pure."""
         return self.preprocess(batch) if self.preprocess else batch

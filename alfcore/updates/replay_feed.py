@@ -60,6 +60,12 @@ class ReplayFeed(Feed):
 
     @override
     def batches(self, iteration: Iteration) -> Iterator[Experience]:
+        for block in self.blocks(iteration):
+            pack, each = params_packer(block), map(Tensor.unbind, flatten_params(block))
+            yield from (pack(iter(leaves)) for leaves in zip(*each, strict=True))
+
+    @override
+    def blocks(self, iteration: Iteration) -> Iterator[Experience]:
         source = self._source
         data_share = 1.0 if iteration.is_offline else self._data_share
         count = self._earn_batches(iteration, needs_warmup=data_share < 1)
@@ -69,11 +75,8 @@ class ReplayFeed(Feed):
         size = self._step_bytes() * (source.burn_in + window + source.lookahead) * share
         together = 1 if self.wants_priorities or source.epochs > 1 else max(_READ_BYTES // size, 1)
         for done in range(0, count, together):
-            batches = self._read(
-                min(together, count - done), share, data_share, self.context.random
-            )
-            for _ in range(source.epochs):
-                yield from batches
+            block = self._read(min(together, count - done), share, data_share, self.context.random)
+            yield from [block] * source.epochs if block else ()
 
     @override
     def report(self, priorities: Tensor) -> None:
@@ -130,24 +133,22 @@ class ReplayFeed(Feed):
 
     def _read(
         self, count: int, share: int, data_share: float, random: np.random.Generator
-    ) -> list[Experience]:
-        """This rank's `share` of windows for each of `count` batches."""
+    ) -> Experience | None:
+        """This rank's `share` of windows for each of `count` batches, `[count, W, share]`."""
         ranks, device = self.context.ranks, self.context.device
         if not (parts := self._draw(count * share * ranks.size, data_share, random)):
-            return []
+            return None
         batch = self._joined(parts, random)
         self._latest = parts, batch.valid
         if ranks.size > 1:
             batch = map_params(lambda leaf: leaf.chunk(ranks.size, 1)[ranks.rank], batch)
         if self._eager_preprocess:
             batch = self._eager_preprocess(map_params(lambda leaf: leaf.to(device), batch))
-        # [W, count * N] -> count contiguous batches of [W, N]
-        each = (
-            leaf.unflatten(1, (count, share)).transpose(0, 1).contiguous().to(device).unbind()
-            for leaf in flatten_params(batch)
-        )
-        pack = params_packer(batch)
-        return [pack(iter(leaves)) for leaves in zip(*each, strict=True)]
+
+        def split(leaf: Tensor) -> Tensor:
+            return leaf.unflatten(1, (count, share)).transpose(0, 1).contiguous().to(device)
+
+        return map_params(split, batch)  # type: ignore[no-any-return]
 
     def _draw(self, count: int, data_share: float, random: np.random.Generator) -> list[_Part]:
         """The dataset's windows are spread evenly, so that every batch has its share of them."""

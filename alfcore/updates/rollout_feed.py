@@ -1,14 +1,16 @@
 """The minibatches that are cut from the latest rollout."""
 
+import functools
 from collections.abc import Iterator, Sequence
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 from typing_extensions import override
 
 from alfcore.specs import flatten_params, map_params, params_packer
-from alfcore.steps import Experience, valid_mask
+from alfcore.steps import Experience, StepType, valid_mask
 from alfcore.steps.experience import require_batch
 from alfcore.updates.feeds import Feed, FeedContext, Iteration
 
@@ -26,11 +28,8 @@ class Windows(NamedTuple):
     def cut(self, experience: Experience) -> Experience:
         """The windows as one `[W, N]` experience."""
         flat = self.places.flatten()
-        is_one_row = experience.valid.shape[0] == self.places.shape[0] == 1
 
-        def gather(leaf: Tensor) -> Tensor:  # both ways beat indexing by rows and columns
-            if is_one_row:
-                return leaf.gather(1, self.places) if leaf.ndim == 2 else leaf.index_select(1, flat)
+        def gather(leaf: Tensor) -> Tensor:  # this beats indexing by rows and columns
             return leaf.flatten(0, 1).index_select(0, flat).view(self.places.shape + leaf.shape[2:])
 
         batch: Experience = map_params(gather, experience._replace(valid=()))
@@ -44,18 +43,27 @@ class Windows(NamedTuple):
         return Windows(places, valid & (chosen < count))
 
 
-def all_windows(experience: Experience, window: int, bootstrap: bool) -> Windows:
-    """Windows that hold each transition once. With `bootstrap`, each has one more row."""
-    (height, width), device = experience.valid.shape, experience.valid.device
-    wanted = torch.arange(0, height - 1, window, device=device).repeat_interleave(width)
+def all_windows(experience: Experience, window: int, bootstrap: bool) -> list[NDArray[Any]]:
+    """The places and validity, `[N, W]`, of windows that hold each transition once.
+
+    With `bootstrap`, each has one more row. On so few numbers, numpy is far quicker than torch.
+    """
+    places, is_trained = _window_grid(*experience.valid.shape, window)
+    valid = (valid_mask(experience.time_step.step_type) & experience.valid).numpy(force=True)
+    kept = window + bootstrap
+    return [places[:, :kept], (valid.take(places) & is_trained)[:, :kept]]
+
+
+@functools.lru_cache(8)
+def _window_grid(height: int, width: int, window: int) -> tuple[NDArray[Any], NDArray[Any]]:
+    wanted = torch.arange(0, height - 1, window).repeat_interleave(width)
     # A short last window starts earlier, and skips the rows that the one before has.
     starts = wanted.clamp_max(height - 1 - window)
-    rows = starts + torch.arange(window + 1, device=device)[:, None]
-    places = rows * width + torch.arange(len(starts), device=device) % width
-    valid = valid_mask(experience.time_step.step_type.flatten()[places], skip=wanted - starts)
-    valid &= experience.valid.flatten()[places]
-    kept = slice(None) if bootstrap else slice(window)
-    return Windows(places[kept], valid[kept])
+    places = (starts + torch.arange(window + 1)[:, None]) * width + torch.arange(
+        len(starts)
+    ) % width
+    is_trained = valid_mask(torch.full_like(places, StepType.MID), skip=wanted - starts)
+    return places.T.contiguous().numpy(), is_trained.T.contiguous().numpy()
 
 
 class _Minibatch(NamedTuple):
@@ -77,17 +85,29 @@ class RolloutFeed(Feed):
 
     @override
     def batches(self, iteration: Iteration) -> Iterator[_Minibatch]:
-        rollouts = list(map(self._preprocessed, _joined_by_length(iteration.rollouts)))
-        ranks = self.context.ranks
         return (
-            _Minibatch(row, windows.share(ranks.rank, ranks.size) if ranks.size > 1 else windows)
-            for rollout, row in zip(rollouts, map(_as_one_row, rollouts), strict=True)
-            for windows in self._source.batches(rollout, self.context.random)
+            _Minibatch(rollout, windows)
+            for rollout in self._rollouts(iteration)
+            for windows in self._windows(rollout)
         )
+
+    @override
+    def blocks(self, iteration: Iteration) -> Iterator[_Minibatch]:
+        rollouts = self._rollouts(iteration)
+        each = (list(self._windows(rollout)) for rollout in rollouts)
+        return (_block(*pair) for pair in zip(rollouts, each, strict=True) if pair[1])
 
     @override
     def prepare(self, batch: _Minibatch) -> Experience:
         return batch.windows.cut(batch.rollout)
+
+    def _rollouts(self, iteration: Iteration) -> list[Experience]:
+        return list(map(self._preprocessed, _joined_by_length(iteration.rollouts)))
+
+    def _windows(self, rollout: Experience) -> Iterator[Windows]:
+        ranks = self.context.ranks
+        for windows in self._source.batches(rollout, self.context.random):
+            yield windows.share(ranks.rank, ranks.size) if ranks.size > 1 else windows
 
     def _preprocessed(self, rollout: Experience) -> Experience:
         if preprocess := self.context.preprocess_rollout or self.context.preprocess:
@@ -102,11 +122,10 @@ class RolloutFeed(Feed):
         return rollout
 
 
-def _as_one_row(rollout: Experience) -> Experience:
-    """`[1, T * B]`, from which one operator cuts single steps. Apple's GPUs lack `take`."""
-    size = rollout.valid.numel()
-    row: Experience = map_params(lambda leaf: leaf.reshape(1, size, *leaf.shape[2:]), rollout)
-    return row
+def _block(rollout: Experience, windows: list[Windows]) -> _Minibatch:
+    """All its rows share the one rollout, which is not copied."""
+    shared = map_params(lambda leaf: leaf.expand(len(windows), *leaf.shape), rollout)
+    return _Minibatch(shared, Windows(*map(torch.stack, zip(*windows, strict=True))))
 
 
 def _joined_by_length(rollouts: Sequence[Experience]) -> list[Experience]:

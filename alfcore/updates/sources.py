@@ -79,9 +79,7 @@ class Rollout(Source):
         """Each epoch, every valid transition once, in batches of one shape and even size."""
         length, width = len(experience.valid) - 1, experience.valid.shape[1]
         window = min(self.window or length, self.batch_size or length, length)
-        windows = all_windows(experience, window, self.bootstrap)
-        # Indexing so few numbers takes numpy a fraction of torch's time.
-        places, valid = (field.T.numpy(force=True) for field in windows)
+        places, valid = all_windows(experience, window, self.bootstrap)
         if not len(useful := np.flatnonzero(valid.any(1))):
             return
         slots = -(-length // window) * width

@@ -57,7 +57,7 @@ class PPO(RolloutOptions, ActorCritic):
     def phases(self) -> list[Phase]:
         window = self.sequence_length if self.memory else 1
         source = Rollout(self.unroll_length, self.epochs, self.batch_size, window, bootstrap=False)
-        return [self.phase(source=source, stop=self._moved_too_far)]
+        return [self.phase(source=source, stop=self._moved_too_far if self.max_kl else None)]
 
     def _moved_too_far(self, metrics: Mapping[str, float]) -> bool:
         return self.max_kl is not None and metrics["kl"] > self.max_kl

@@ -14,7 +14,7 @@ from alfcore import nest
 from alfcore.tracing.native.indexing import WRITES
 from alfcore.tracing.native.operations import OPERATIONS
 from alfcore.tracing.native.pointwise import ARITHMETIC, PREDICATES
-from alfcore.tracing.native.schedule import Schedule, TorchCall
+from alfcore.tracing.native.schedule import Kernel, Schedule, TorchCall
 from alfcore.tracing.native.values import C_TYPES, Buffer, Layout, Value
 
 # A value that costs more than the first is not computed twice, and than the second never lazy.
@@ -84,7 +84,7 @@ class _Lowering:
         try:
             return value.viewed(view)
         except RuntimeError:  # it joins dimensions that lie apart in what the value reads
-            return self.schedule.copy(value).viewed(view)
+            return self.schedule.copy(value, Layout.dense(value.shape)).viewed(view)
 
     def _compute(self, node: Node, in_place: bool) -> Any:
         """By the operation's formula. `in_place` is whether its first argument lies in memory."""
@@ -119,7 +119,9 @@ class _Lowering:
             # Strides decide the order of random draws. And a lazy clone is still its original.
             is_as_traced = value.is_stored and value.layout.strides == like.stride()
             is_ready = _owner(read) in self._pinned or (is_as_traced and read not in written)
-            given[read] = value if is_ready else self.schedule.copy(value, _dense_layout(like))
+            given[read] = (
+                value if is_ready else self.schedule.copy(value, Layout.of(like).without_gaps())
+            )
         buffers = [value.buffer for value in given.values()]
         self._store_readers_of(buffers, node)  # batch norm writes without declaring it
         args, kwargs = map_arg((node.args, node.kwargs), given.__getitem__)
@@ -130,18 +132,23 @@ class _Lowering:
         return given[source] if source else results
 
     def _blank_for(self, like: Tensor | None) -> Value | None:
-        return None if like is None else self.schedule.blank(_dense_layout(like), like.dtype)
+        return (
+            None
+            if like is None
+            else self.schedule.blank(Layout.of(like).without_gaps(), like.dtype)
+        )
 
     def _settled(self, node: Node, value: Any) -> Any:
         """The value, which is stored if it will be written to, or would be computed twice."""
         if not isinstance(value, Value):
             return value
         if node in self._pinned:
-            return self.schedule.copy(value, _dense_layout(self._blanks[node]))
+            return self.schedule.copy(value, Layout.of(self._blanks[node]).without_gaps())
         blanks = [self._blanks[user] for user in node.users]
         is_broadcast = any(isinstance(b, Tensor) and b.numel() > value.numel for b in blanks)
-        limit = _CHEAP if len(node.users) > 1 or is_broadcast else _UNWIELDY
-        return self.schedule.copy(value) if value.cost > limit else value
+        is_cheap = value.cost <= _CHEAP and len(value.buffers) <= 1
+        is_repeated = (len(node.users) > 1 or is_broadcast) and not is_cheap
+        return self.schedule.copy(value) if is_repeated or value.cost > _UNWIELDY else value
 
     def _store_readers_of(self, buffers: list[Buffer], writer: Node) -> None:
         """Compute the lazy values that read these buffers, before a write changes them."""
@@ -159,16 +166,17 @@ class _Lowering:
         """Give each result a buffer of its own, which may be the one that it already fills."""
         schedule = self.schedule
         taken = {*schedule.inputs}
-        taken |= {b for step in schedule.steps if isinstance(step, TorchCall) for b in step.buffers}
+        taken |= {b for step in schedule.steps if type(step) is not Kernel for b in step.buffers}
         for value in results:
             fills_buffer = (
                 value.is_stored
                 and value.layout.blank().is_contiguous()
                 and value.buffer.nbytes == value.numel * value.dtype.itemsize
             )
-            output = value if fills_buffer and value.buffer not in taken else schedule.copy(value)
-            taken.add(output.buffer)
-            schedule.outputs.append(output)
+            if value.buffers & taken or not fills_buffer:
+                value = schedule.copy(value, Layout.dense(value.shape))
+            taken.add(value.buffer)
+            schedule.outputs.append(value)
 
 
 def _promoted(function: Callable[..., Value], dtype: torch.dtype, args: Any, kwargs: Any) -> Value:
@@ -229,11 +237,6 @@ def _blanks(traced: Any) -> Any:
     if isinstance(traced, Tensor):
         return Layout.of(traced).blank(traced.dtype)
     return list(map(_blanks, traced)) if isinstance(traced, list | tuple) else None
-
-
-def _dense_layout(like: Tensor) -> Layout:
-    """With the strides of `like`, unless it has gaps or repeats."""
-    return Layout.of(torch.ops.aten.clone.default(like))
 
 
 def _values_in(arguments: Any) -> list[Value]:

@@ -14,7 +14,7 @@ from torch import Tensor
 
 from alfcore.tracing.native import indexing, products
 from alfcore.tracing.native.pointwise import builtin, exp
-from alfcore.tracing.native.schedule import Schedule, TorchCall
+from alfcore.tracing.native.schedule import Draw, Schedule
 from alfcore.tracing.native.values import Layout, Value, constant, predicate, where
 
 Dims = int | Sequence[int] | None
@@ -35,7 +35,7 @@ def _noise(draw: Callable[[Tensor], Tensor]) -> Callable[..., Value]:
 
     def drawn(schedule: Schedule, like: Tensor, *_: Any, **__: Any) -> Value:
         noise = schedule.blank(Layout.of(like), like.dtype)
-        schedule.steps.append(TorchCall(draw, [noise], {}, [], [noise.buffer]))
+        schedule.steps.append(Draw(draw, noise))
         return noise
 
     return drawn

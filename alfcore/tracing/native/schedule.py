@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
+from torch import Tensor
 
 from alfcore.tracing.native.loops import loop_nest
 from alfcore.tracing.native.values import Buffer, Layout, Value, constant
@@ -32,9 +33,24 @@ class TorchCall(NamedTuple):
         return [*self.reads, *(result.buffer for result in self.results if result)]
 
 
+class Draw(NamedTuple):
+    """torch fills a stored value with random numbers, by `Tensor.uniform_` or `Tensor.normal_`."""
+
+    fill: Callable[[Tensor], Tensor]
+    noise: Value
+
+    @property
+    def buffers(self) -> list[Buffer]:
+        return [self.noise.buffer]
+
+    @property
+    def is_plain_uniform(self) -> bool:
+        return self.fill is Tensor.uniform_ and self.noise.dtype == torch.float32
+
+
 class Schedule:
     def __init__(self) -> None:
-        self.steps: list[Kernel | TorchCall] = []
+        self.steps: list[Kernel | TorchCall | Draw] = []
         self.inputs: list[Buffer] = []
         self.outputs: list[Value] = []
         self.threads = torch.get_num_threads()
@@ -47,7 +63,8 @@ class Schedule:
         return Value.load(Buffer(math.prod(layout.shape) * dtype.itemsize), layout, dtype)
 
     def copy(self, value: Value, layout: Layout | None = None) -> Value:
-        copied = self.blank(layout or value.shape, value.dtype)
+        """By default it is laid out like what the value reads, so that no loop has to transpose."""
+        copied = self.blank(layout or _natural_layout(value), value.dtype)
         self.write(copied, value)
         return copied
 
@@ -67,6 +84,12 @@ class Schedule:
         """For each buffer, the number of the last step that needs it."""
         last = {buffer: number for number, step in enumerate(self.steps) for buffer in step.buffers}
         return last | {self.is_out_of_range.buffer: len(self.steps)}
+
+
+def _natural_layout(value: Value) -> Layout:
+    layouts = (part for part in value.parts() if isinstance(part, Layout))
+    whole = (each for each in layouts if all(s or n == 1 for n, s in zip(*each[:2], strict=True)))
+    return next(whole, Layout.dense(value.shape)).without_gaps()
 
 
 def _reads_other_places(value: Value, target: Value) -> bool:

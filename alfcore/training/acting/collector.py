@@ -249,8 +249,7 @@ class Collector:
     ) -> Experience:
         height = unroll_length + 1
         unroll = Unroll(act, flatten_params(self._given()), [], height, self._choices)
-        for row in range(height):
-            unroll.take(row)
+        unroll.take_all()
         self._state, env.world, self._time_step = self._pack_given(
             iter(unroll.state_at(unroll_length))
         )

@@ -2,8 +2,9 @@
 
 import itertools
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 from torch import Tensor
@@ -55,6 +56,8 @@ class PhaseRunner:
                 "Priorities and `stop` go by the phase's own step, but no Update runs that. "
                 "Leave out the `step` of one."
             )
+        is_one_call = all(step.prepare and step.find.enabled for step in self._steps.values())
+        self._takes_blocks = is_one_call and not phase.stop and ranks.size == 1
         self._fresh: set[Compiled] = set()
         """The graphs that have been refreshed since Python code last ran."""
 
@@ -65,19 +68,23 @@ class PhaseRunner:
     def run(self, iteration: Iteration) -> dict[str, float]:
         """Make an iteration's updates, and return the means of their losses and metrics."""
         records: list[dict[str, float]] = []
-        batches = self.feed.batches(iteration)
+        batches = self._batches(iteration)
         self._fresh.clear()
+        written: dict[UpdateStep, tuple[Nest, Callable[[], Nest]]] = {}
         with mode(self._algorithm, training=True), self._keeping_buffers_finite():
-            for batch in batches:
+            for batch, row in batches:
                 steps = self._schedule[self._due_periods(self.batches + 1)]
                 if steps and not steps[0].prepare:
                     batch = self.feed.prepare(batch)
                 for step in steps:
-                    directions, record = self._find(step, batch)
+                    directions, record = self._find(step, batch, row)
                     records.append(record)
                     if step.is_main and self.phase.stop and self.phase.stop(record):
                         return means(records)
-                    self._call(step.apply, directions, [group.state for group in step.plan.due])
+                    # A compiled `find` overwrites its directions, so `apply` can stay bound to them.
+                    if step not in written or written[step][0] is not directions:
+                        written[step] = directions, step.applying(directions)
+                    self._call(step.apply, written[step][1])
                     self.updates += 1
                 self.batches += 1
         return means(records)
@@ -97,6 +104,12 @@ class PhaseRunner:
         self.updates = state["updates"]
         self.batches = int(state.get("batches", self.updates))  # once, each batch had one update
         self.feed.load_state_dict(state["feed"])
+
+    def _batches(self, iteration: Iteration) -> Iterator[tuple[Any, int | None]]:
+        """Each batch with None, or a block of batches with each of its rows."""
+        if self._takes_blocks and (blocks := self.feed.blocks(iteration)) is not None:
+            return ((block, row) for block in blocks for row in range(len(block.valid)))
+        return ((batch, None) for batch in self.feed.batches(iteration))
 
     def _due_periods(self, batch_number: int) -> tuple[int, ...]:
         return tuple(period for period in self._periods if batch_number % period == 0)
@@ -122,19 +135,20 @@ class PhaseRunner:
             )
         return self._steps[plan]
 
-    def _call(self, graph: Compiled, *arguments: Nest) -> Nest:
+    def _call(self, graph: Compiled, call: Callable[[], Nest]) -> Nest:
         if graph not in self._fresh:
             graph.refresh()
             self._fresh.add(graph)
-        result = graph(*arguments)
+        result = call()
         if graph.ran_eagerly:  # which may have changed what the other graphs read
             self._fresh = {graph}
         return result
 
-    def _find(self, step: UpdateStep, batch: Any) -> tuple[Nest, dict[str, float]]:
+    def _find(self, step: UpdateStep, batch: Any, row: int | None) -> tuple[Nest, dict[str, float]]:
         """The directions and the metrics of an update, which are checked to be finite."""
         noise = RandomState(device_of(self._algorithm)) if self._debug else None
-        directions, scalars, priorities = self._call(step.find, batch)
+        call = partial(step.find, batch) if row is None else partial(step.find.on_row, batch, row)
+        directions, scalars, priorities = self._call(step.find, call)
         if self._ranks.size > 1:
             directions, scalars = self._pooled(directions, scalars, step, batch.valid.sum())
         record = dict(zip(scalars.names, scalars.values.tolist(), strict=True))

@@ -121,8 +121,11 @@ class UpdateStep:
             f"The update after {name}",
             writing,
             compile,
-            reuses_results=True,
         )
+
+    def applying(self, directions: Nest) -> Callable[[], Nest]:
+        """The call of `apply` on these directions."""
+        return self.apply.bound(directions, [group.state for group in self.plan.due])
 
     def _find(self, given: Experience) -> tuple[Nest, Scalars, Nest]:
         batch, state = self._start(self.prepare(given) if self.prepare else given)
