@@ -1,6 +1,7 @@
 """The last guard: before a compiled graph is used, it must do once what the function does."""
 
-from collections.abc import Callable
+import math
+from collections.abc import Callable, Iterator
 
 import torch
 from torch import Tensor
@@ -29,26 +30,34 @@ def audit(
     inputs = tensors_in(arguments) + weights.read()
     results, writes = rehearse(lambda: function(*arguments), arguments, weights)
     its_results, its_writes = rehearse(lambda: program(inputs), arguments, weights)
+    pairs = [pair for pair in zip(results, its_results, strict=True) if pair[0] is not pair[1]]
     # A result that should be 0 holds the rounding errors of the others.
-    scale = max((_size(result.clamp(-1e3, 1e3)) for result in results), default=0.0) + 1
-    if not all(map(_agree, results, its_results, [10 * scale] * len(results))):
+    scale = max((_size(result, limit=1e3) for result, _ in pairs), default=0.0) + 1
+    if not all(_agree(*pair, 10 * scale) for pair in pairs):
         raise UnfaithfulError("its graph gave other results than it does")
-    if not all(map(_agree, writes, its_writes, map(_size, inputs))):
-        raise UnfaithfulError("its graph wrote other values than it does")
+    for position in writes.keys() | its_writes.keys():
+        nothing = torch.zeros(inputs[position].shape)
+        added = (each.get(position, nothing) for each in (writes, its_writes))
+        if not _agree(*added, scale=_size(inputs[position])):  # type: ignore[misc]
+            raise UnfaithfulError("its graph wrote other values than it does")
 
 
 def rehearse(
     run: Callable[[], Nest], arguments: Nest, weights: Weights
-) -> tuple[list[Tensor], list[Tensor]]:
-    """The results of `run`, and what it adds to the arguments and weights, which is then undone."""
+) -> tuple[list[Tensor], dict[int, Tensor]]:
+    """The results of `run`, and by position what it adds to `[*arguments, *weights]`.
+
+    That is then undone. A result that is an argument stays that very tensor, as it may be large.
+    """
     given = tensors_in(arguments)
     inputs = given + weights.read()
     before = [tensor.clone() for tensor in inputs]
     try:
         with seeded(None, inputs[-1].device), weights.replaced(weights.read()):
-            results = [_widened(result) for result in tensors_in(run())]
-            after = zip(given + weights.read(), before, strict=True)
-            return results, [_widened(new) - _widened(old) for new, old in after]
+            results = [x if id(x) in map(id, given) else x.clone() for x in tensors_in(run())]
+            after = enumerate(zip(given + weights.read(), before, strict=True))
+            changed = ((n, new, old) for n, (new, old) in after if not torch.equal(new, old))
+            return results, {n: _widened(new) - _widened(old) for n, new, old in changed}
     finally:
         for tensor, old in zip(inputs, before, strict=True):
             if not torch.equal(tensor, old):
@@ -60,16 +69,27 @@ def tensors_in(value: Nest) -> list[Tensor]:
 
 
 def _widened(tensor: Tensor) -> Tensor:
-    """A copy in float64, on the CPU, as Apple's GPUs lack that dtype."""
-    return tensor.to("cpu", copy=True).double()
+    """In float64, on the CPU, as Apple's GPUs lack that dtype."""
+    return tensor.cpu().double()
 
 
-def _size(tensor: Tensor) -> float:
-    return float(_widened(tensor).nan_to_num(0, 0, 0).norm())
+def _pieces(tensor: Tensor) -> Iterator[Tensor]:
+    """Widened bit by bit, as a whole batch of images would take eight times its memory."""
+    return map(_widened, tensor.flatten().split(2**16))
+
+
+def _size(tensor: Tensor, limit: float = math.inf) -> float:
+    return math.hypot(*(_norm(piece.clamp(-limit, limit)) for piece in _pieces(tensor)))
+
+
+def _norm(tensor: Tensor) -> float:
+    return float(tensor.nan_to_num(0, 0, 0).norm())
 
 
 def _agree(expected: Tensor, actual: Tensor, scale: float) -> bool:
-    allowed = _TOLERANCE * _size(expected) + _ROUNDING * scale
-    return (
-        torch.equal(expected.isfinite(), actual.isfinite()) and _size(expected - actual) <= allowed
-    )
+    errors = []
+    for one, other in zip(_pieces(expected), _pieces(actual), strict=True):
+        if not torch.equal(one.isfinite(), other.isfinite()):
+            return False
+        errors.append(_norm(one - other))
+    return math.hypot(*errors) <= _TOLERANCE * _size(expected) + _ROUNDING * scale

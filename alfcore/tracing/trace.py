@@ -105,7 +105,7 @@ class BoundCall:
             [(_layout_of(tensor), slots.get(next(positions))) for tensor in _tensors_of(leaf)]
             for leaf in self._leaves
         ]
-        """For the tensors of each leaf, their layout and their slot. One that is unread has none."""
+        """For the tensors of each leaf, their layout and their slot. An unread one has none."""
 
     def __call__(self, row: int = 0) -> Nest:
         self.binding(row)

@@ -1,9 +1,10 @@
 """The minibatches that are cut from the latest rollout."""
 
 import functools
-from collections.abc import Iterator, Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
@@ -13,9 +14,6 @@ from alfcore.specs import flatten_params, map_params, params_packer
 from alfcore.steps import Experience, StepType, valid_mask
 from alfcore.steps.experience import require_batch
 from alfcore.updates.feeds import Feed, FeedContext, Iteration
-
-if TYPE_CHECKING:
-    from alfcore.updates.sources import Rollout
 
 
 class Windows(NamedTuple):
@@ -77,25 +75,35 @@ class _Minibatch(NamedTuple):
         return self.windows.valid
 
 
+Cutter = Callable[[Experience, np.random.Generator], Iterator[Windows]]
+
+
 class RolloutFeed(Feed):
-    def __init__(self, source: "Rollout", context: FeedContext) -> None:
+    """`batches` says how to cut a rollout, and `blocks` says the same for many batches at once."""
+
+    def __init__(self, context: FeedContext, batches: Cutter, blocks: Cutter | None) -> None:
         super().__init__(context)
         self.preprocess = None  # it runs once on each rollout, and not on each minibatch
-        self._source, self._is_checked = source, False
+        self._batches, self._blocks, self._is_checked = batches, blocks, False
 
     @override
     def batches(self, iteration: Iteration) -> Iterator[_Minibatch]:
+        ranks = self.context.ranks
         return (
-            _Minibatch(rollout, windows)
-            for rollout in self._rollouts(iteration)
-            for windows in self._windows(rollout)
+            _Minibatch(whole, windows.share(ranks.rank, ranks.size) if ranks.size > 1 else windows)
+            for whole in self._rollouts(iteration)
+            for windows in self._batches(whole, self.context.random)
         )
 
     @override
-    def blocks(self, iteration: Iteration) -> Iterator[_Minibatch]:
-        rollouts = self._rollouts(iteration)
-        each = (list(self._windows(rollout)) for rollout in rollouts)
-        return (_block(*pair) for pair in zip(rollouts, each, strict=True) if pair[1])
+    def blocks(self, iteration: Iteration) -> Iterator[_Minibatch] | None:
+        if not self._blocks:
+            return None
+        return (
+            _Minibatch(_repeated(whole, len(windows.valid)), windows)
+            for whole in self._rollouts(iteration)
+            for windows in self._blocks(whole, self.context.random)
+        )
 
     @override
     def prepare(self, batch: _Minibatch) -> Experience:
@@ -103,11 +111,6 @@ class RolloutFeed(Feed):
 
     def _rollouts(self, iteration: Iteration) -> list[Experience]:
         return list(map(self._preprocessed, _joined_by_length(iteration.rollouts)))
-
-    def _windows(self, rollout: Experience) -> Iterator[Windows]:
-        ranks = self.context.ranks
-        for windows in self._source.batches(rollout, self.context.random):
-            yield windows.share(ranks.rank, ranks.size) if ranks.size > 1 else windows
 
     def _preprocessed(self, rollout: Experience) -> Experience:
         if preprocess := self.context.preprocess_rollout or self.context.preprocess:
@@ -122,10 +125,9 @@ class RolloutFeed(Feed):
         return rollout
 
 
-def _block(rollout: Experience, windows: list[Windows]) -> _Minibatch:
-    """All its rows share the one rollout, which is not copied."""
-    shared = map_params(lambda leaf: leaf.expand(len(windows), *leaf.shape), rollout)
-    return _Minibatch(shared, Windows(*map(torch.stack, zip(*windows, strict=True))))
+def _repeated(rollout: Experience, count: int) -> Experience:
+    """A stack whose rows all are this one rollout, which is not copied."""
+    return map_params(lambda leaf: leaf.expand(count, *leaf.shape), rollout)  # type: ignore[no-any-return]
 
 
 def _joined_by_length(rollouts: Sequence[Experience]) -> list[Experience]:

@@ -3,6 +3,7 @@
 import dataclasses
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, ClassVar, Literal, Self
 
 import numpy as np
@@ -51,7 +52,9 @@ class Rollout(Source):
 
     @override
     def open(self, context: FeedContext) -> Feed:
-        return RolloutFeed(self, context)
+        is_usual = type(self).batches is Rollout.batches
+        blocks = partial(self._blocks, epochs_at_once=self.epochs) if is_usual else None
+        return RolloutFeed(context, self.batches, blocks)
 
     @override
     def length_for(self, num_envs: int) -> int:
@@ -77,6 +80,13 @@ class Rollout(Source):
 
     def batches(self, experience: Experience, random: np.random.Generator) -> Iterator[Windows]:
         """Each epoch, every valid transition once, in batches of one shape and even size."""
+        for block in self._blocks(experience, random, epochs_at_once=1):
+            yield from map(Windows, *block)
+
+    def _blocks(
+        self, experience: Experience, random: np.random.Generator, epochs_at_once: int
+    ) -> Iterator[Windows]:
+        """The batches of some epochs at a time, `[K, W, N]`."""
         length, width = len(experience.valid) - 1, experience.valid.shape[1]
         window = min(self.window or length, self.batch_size or length, length)
         places, valid = all_windows(experience, window, self.bootstrap)
@@ -88,11 +98,12 @@ class Rollout(Source):
         # Dealt like cards, so that sizes differ by one at most. Spare slots repeat windows.
         deal = np.arange(slots * count).reshape(slots, count).T
         source, is_real = deal % len(useful), (deal < len(useful))[..., None]
-        for _ in range(self.epochs):
-            chosen = useful[random.permutation(len(useful))[source]]
-            fields = places.take(chosen, 0), valid.take(chosen, 0) & is_real  # [count, slots, W]
-            each = (torch.from_numpy(field.swapaxes(1, 2).copy()) for field in fields)
-            yield from map(Windows, *(field.to(experience.valid.device) for field in each))
+        for _ in range(self.epochs // epochs_at_once):
+            orders = np.stack([random.permutation(useful) for _ in range(epochs_at_once)])
+            chosen = orders.take(source, 1)  # [epochs, count, slots]
+            fields = places.take(chosen, 0), valid.take(chosen, 0) & is_real
+            each = (torch.from_numpy(np.concatenate(x).swapaxes(1, 2).copy()) for x in fields)
+            yield Windows(*(field.to(experience.valid.device) for field in each))
 
 
 @dataclass(frozen=True, eq=False)

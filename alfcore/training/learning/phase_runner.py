@@ -81,7 +81,7 @@ class PhaseRunner:
                     records.append(record)
                     if step.is_main and self.phase.stop and self.phase.stop(record):
                         return means(records)
-                    # A compiled `find` overwrites its directions, so `apply` can stay bound to them.
+                    # Compiled, `find` overwrites its directions, and `apply` stays bound to them.
                     if step not in written or written[step][0] is not directions:
                         written[step] = directions, step.applying(directions)
                     self._call(step.apply, written[step][1])

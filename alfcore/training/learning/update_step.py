@@ -115,13 +115,7 @@ class UpdateStep:
         reading += [feed.preprocess] if self.prepare else []
         writing = [*self._hooks, *(group.rule.apply for group in plan.due)]
         self.find = Compiled(self._find, algorithm, name, reading, compile, reuses_results=True)
-        self.apply = Compiled(
-            self._apply,
-            algorithm,
-            f"The update after {name}",
-            writing,
-            compile,
-        )
+        self.apply = Compiled(self._apply, algorithm, f"The update after {name}", writing, compile)
 
     def applying(self, directions: Nest) -> Callable[[], Nest]:
         """The call of `apply` on these directions."""
