@@ -109,7 +109,7 @@ def stepping(name: str = "HalfCheetah-v5") -> Contenders:
 ROWS: dict[str, tuple[int, tuple[int, ...], Contenders]] = {
     "ppo": (4096, (1, 2), ppo()),
     "functional-ppo": (32_000, (1,), functional_ppo(8)),
-    "functional-ppo-256": (60_000, (2,), functional_ppo(256)),
+    "functional-ppo-256": (60_000, (1,), functional_ppo(256)),
     "recurrent-ppo": (2048, (1, 2), recurrent_ppo()),
     "sac-64": (128, (1, 2), off_policy(SAC, "Pendulum-v1", 64, 256, 1)),
     "sac-256": (64, (2, 1), off_policy(SAC, "Pendulum-v1", 256, 256, 1)),

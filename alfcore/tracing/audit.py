@@ -37,8 +37,8 @@ def audit(
         raise UnfaithfulError("its graph gave other results than it does")
     for position in writes.keys() | its_writes.keys():
         nothing = torch.zeros(inputs[position].shape)
-        added = (each.get(position, nothing) for each in (writes, its_writes))
-        if not _agree(*added, scale=_size(inputs[position])):  # type: ignore[misc]
+        expected, actual = (each.get(position, nothing) for each in (writes, its_writes))
+        if not _agree(expected, actual, _size(inputs[position])):
             raise UnfaithfulError("its graph wrote other values than it does")
 
 

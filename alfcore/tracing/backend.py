@@ -193,7 +193,7 @@ def _written_by(node: torch.fx.Node) -> list[torch.fx.Node]:
         if parameter.alias_info and parameter.alias_info.is_write:
             is_positional = position < len(node.args)
             given = node.args[position] if is_positional else node.kwargs.get(parameter.name)
-            torch.fx.map_arg(given, written.append)  # type: ignore[arg-type]
+            torch.fx.map_arg(given, written.append)
     return written
 
 

@@ -136,7 +136,7 @@ class Compiled:
         It takes the number of the row, and writes the results to that row of the stacks `into`.
         """
         trace = self._trace_for(tuple(stack[0] for stack in stacks))
-        return trace and trace.bind(self._tensors, stacks, into)
+        return trace.bind(self._tensors, stacks, into) if trace else None
 
     def _call(self, arguments: Nest, binds: bool) -> Nest:
         if binds and self._is_bound_to(arguments, by_rows=False):
@@ -196,24 +196,30 @@ class Compiled:
         roots += [leaf for leaf in flatten_params(arguments) if not isinstance(leaf, Tensor)]
         watch = Watch(roots, tracing=True)
         try:
-            # What no watch can see, such as the clock or a fresh generator, makes traces differ.
-            trace, again = (Trace(self._function, self._weights, arguments) for _ in range(2))
-            if changed := watch.changed():
-                raise UnfaithfulError(
-                    f"it changes {changed}, which compiled code would do only once. Keep what "
-                    "changes in the state or a buffer, and draw random numbers from torch"
-                )
+            trace = Trace(self._function, self._weights, arguments)
+            _require_unchanged(watch)
+            trace.compile()  # which goes on in the background
+            again = Trace(self._function, self._weights, arguments)
+            _require_unchanged(watch)
         finally:
             watch.undo()
+        # What no watch can see, such as the clock or a fresh generator, makes traces differ.
         if not trace.equals(again):
             raise UnfaithfulError(
                 "two traces of it differ, so it reads a Python value that changes"
             )
-        trace.compile()
         audit(self._function, arguments, trace, self._weights)
         self._watch = Watch(roots)
         self.seconds += time.perf_counter() - start
         return trace
+
+
+def _require_unchanged(watch: Watch) -> None:
+    if changed := watch.changed():
+        raise UnfaithfulError(
+            f"it changes {changed}, which compiled code would do only once. Keep what changes in "
+            "the state or a buffer, and draw random numbers from torch"
+        )
 
 
 def _reason(error: Exception) -> str:

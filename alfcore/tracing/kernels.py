@@ -8,8 +8,7 @@ import os
 import platform
 import subprocess
 import tempfile
-from collections.abc import Sequence
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 
 _FLAGS = [
@@ -36,10 +35,12 @@ def compiler() -> tuple[str, str] | None:
     return None
 
 
-def load(sources: Sequence[tuple[str, str]], cache: Path) -> list[ctypes.CDLL]:
-    """A library for each source and its own flag. They are built side by side, if they are new."""
-    with ThreadPoolExecutor() as pool:
-        return list(pool.map(lambda each: _load(*each, cache), sources))
+def start_loading(source: str, flag: str, cache: Path) -> Future[ctypes.CDLL]:
+    """Load a library in the background. It is built with this further flag, if it is new."""
+    pool = ThreadPoolExecutor(1)
+    library = pool.submit(_load, source, flag, cache)
+    pool.shutdown(wait=False)
+    return library
 
 
 def _load(source: str, flag: str, cache: Path) -> ctypes.CDLL:

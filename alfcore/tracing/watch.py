@@ -90,11 +90,11 @@ def _are_equal(one: Any, other: Any) -> bool:
 class _Search:
     def __init__(self, includes_tensors: bool) -> None:
         self._includes_tensors = includes_tensors
-        self._mentions = {("", name) for name in _ALWAYS_CALLED}
-        """Pairs of a class's name, or "" for any object, and an attribute that code reads."""
+        self._mentions = collections.defaultdict(set, {"": set(_ALWAYS_CALLED)})
+        """By a class's name, or "" for any object, the attributes that code reads."""
 
     def from_roots(self, roots: list[Any]) -> list[Place]:
-        known, found, seen = len(self._mentions), [], {}
+        known, found, seen = self._count_mentions(), [], {}
         queue = collections.deque((type(root).__name__, root) for root in roots)
         while queue:
             label, value = queue.popleft()
@@ -109,7 +109,10 @@ class _Search:
                 if not find.is_summary:
                     queue.append((find.label, find.read()))
         # New code has brought new names, which may reach more of what was visited before.
-        return self.from_roots(roots) if len(self._mentions) > known else found
+        return self.from_roots(roots) if self._count_mentions() > known else found
+
+    def _count_mentions(self) -> int:
+        return sum(map(len, self._mentions.values()))
 
     def _visit(self, label: str, value: Any) -> _Finds:
         match value:
@@ -155,8 +158,8 @@ class _Search:
         # What a library's method reads from `self` says nothing about other classes.
         *_, owner, _ = "", *function.__qualname__.split(".")
         is_method = owner.isidentifier() and package in ("alfcore", *_LIBRARIES)
-        self._mentions |= {(owner if is_method else "", name) for name in own}
-        self._mentions |= {("", name) for name in names}
+        self._mentions[owner if is_method else ""] |= own
+        self._mentions[""] |= names
         if package in _LIBRARIES:
             yield function.__name__, getattr(function, "__wrapped__", None)
             return
@@ -174,8 +177,7 @@ class _Search:
     def _visit_object(self, label: str, value: Any) -> _Finds:
         is_class = isinstance(value, type)
         kinds = (value if is_class else type(value)).__mro__
-        owners = {"", *(kind.__name__ for kind in kinds)}
-        names = {name for owner, name in self._mentions if owner in owners}
+        names = self._mentions[""].union(*(self._mentions[kind.__name__] for kind in kinds))
         # A layer's or an optimizer's own code says which of its settings matter.
         is_layer = isinstance(value, nn.Module | torch.optim.Optimizer)
         for kind in kinds:

@@ -146,7 +146,7 @@ class ReplayFeed(Feed):
             batch = self._eager_preprocess(map_params(lambda leaf: leaf.to(device), batch))
 
         def split(leaf: Tensor) -> Tensor:
-            return leaf.unflatten(1, (count, share)).transpose(0, 1).contiguous().to(device)
+            return torch.unflatten(leaf, 1, (count, share)).transpose(0, 1).contiguous().to(device)
 
         return map_params(split, batch)  # type: ignore[no-any-return]
 

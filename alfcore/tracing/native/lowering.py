@@ -2,8 +2,8 @@
 
 import contextlib
 import operator
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, cast
 
 import torch
 from torch import Tensor
@@ -19,6 +19,7 @@ from alfcore.tracing.native.values import C_TYPES, Buffer, Layout, Value
 
 # A value that costs more than the first is not computed twice, and than the second never lazy.
 _CHEAP, _UNWIELDY = 1, 100
+_CONVOLUTIONS = {"convolution", "convolution_backward"}
 _VIEWS_OF_MEMORY = {"as_strided", "view_as_complex", "view_as_real"}
 _UNMARKED_VIEWS = {"_unsafe_view", "unsafe_split", "unsafe_split_with_sizes"}
 _IN_PLACE_VIEWS = {"as_strided_", "squeeze_", "t_", "transpose_", "unsqueeze_", "detach_"}
@@ -89,7 +90,7 @@ class _Lowering:
     def _compute(self, node: Node, in_place: bool) -> Any:
         """By the operation's formula. `in_place` is whether its first argument lies in memory."""
         name, like = _name(node).removesuffix("_"), self._blanks[node]
-        args, kwargs = map_arg((node.args, node.kwargs), self._values.__getitem__)
+        args, kwargs = _arguments(node, self._values)
         dtypes = {value.dtype for value in _values_in((args, kwargs))}
         dtypes |= {blank.dtype for blank in nest.flatten(like) if blank is not None}
         if not dtypes <= C_TYPES.keys():
@@ -103,7 +104,7 @@ class _Lowering:
         elif name in ARITHMETIC:
             result = _promoted(ARITHMETIC[name], like.dtype, args, kwargs)
         elif name in PREDICATES:
-            blanks = map_arg(node.args, self._blanks.__getitem__)
+            blanks, _ = _arguments(node, self._blanks)
             result = _promoted(PREDICATES[name], torch.result_type(blanks[0], blanks[-1]), args, {})
         else:
             raise NotImplementedError
@@ -113,30 +114,29 @@ class _Lowering:
         return result.to(like.dtype).expand(like.shape) if isinstance(result, Value) else result
 
     def _leave_to_torch(self, node: Node) -> Any:
-        written, given = node.meta["writes"], {}
-        for read in node.all_input_nodes:
-            value, like = self._values[read], self._blanks[read]
-            # Strides decide the order of random draws. And a lazy clone is still its original.
-            is_as_traced = value.is_stored and value.layout.strides == like.stride()
-            is_ready = _owner(read) in self._pinned or (is_as_traced and read not in written)
-            given[read] = (
-                value if is_ready else self.schedule.copy(value, Layout.of(like).without_gaps())
-            )
+        def blank_for(like: Tensor | None) -> Value | None:
+            return None if like is None else self.schedule.blank(_layout_at(node, like), like.dtype)
+
+        given = {read: self._argument(read, node) for read in node.all_input_nodes}
         buffers = [value.buffer for value in given.values()]
         self._store_readers_of(buffers, node)  # batch norm writes without declaring it
-        args, kwargs = map_arg((node.args, node.kwargs), given.__getitem__)
-        source = _source(node)
-        results = None if source else nest.map_structure(self._blank_for, self._blanks[node])
-        flat = nest.flatten(results)
-        self.schedule.steps.append(TorchCall(node.target, args, dict(kwargs), flat, buffers))  # type: ignore[arg-type]
+        source, operation = _source(node), cast(Callable[..., Any], node.target)
+        results = None if source else nest.map_structure(blank_for, self._blanks[node])
+        call = TorchCall(operation, *_arguments(node, given), nest.flatten(results), buffers)
+        self.schedule.steps.append(call)
         return given[source] if source else results
 
-    def _blank_for(self, like: Tensor | None) -> Value | None:
-        return (
-            None
-            if like is None
-            else self.schedule.blank(Layout.of(like).without_gaps(), like.dtype)
-        )
+    def _argument(self, read: Node, call: Node) -> Value:
+        """A value as torch is to get it. Its strides matter: they order random draws, for one."""
+        value: Value = self._values[read]
+        layout = _layout_at(call, self._blanks[read])
+        if _owner(read) in self._pinned and _name(call) not in _CONVOLUTIONS:
+            return value
+        # A lazy clone is still its original, which must not be written to.
+        is_ready = value.is_stored and value.layout.strides == layout.strides
+        if is_ready and read not in call.meta["writes"]:
+            return value
+        return self.schedule.copy(value, layout)
 
     def _settled(self, node: Node, value: Any) -> Any:
         """The value, which is stored if it will be written to, or would be computed twice."""
@@ -179,8 +179,21 @@ class _Lowering:
             schedule.outputs.append(value)
 
 
+def _arguments(node: Node, values: Mapping[Node, Any]) -> tuple[Any, dict[str, Any]]:
+    """A node's positional and keyword arguments, with these values for the nodes among them."""
+    args, kwargs = map_arg((node.args, node.kwargs), values.__getitem__)
+    return args, dict(kwargs)
+
+
 def _promoted(function: Callable[..., Value], dtype: torch.dtype, args: Any, kwargs: Any) -> Value:
     return function(*(x.to(dtype) if isinstance(x, Value) else x for x in args), **kwargs)
+
+
+def _layout_at(call: Node, like: Tensor) -> Layout:
+    """The layout of an argument or a result of a call of torch."""
+    if _name(call) in _CONVOLUTIONS and like.ndim == 4:  # they are far faster this way
+        return Layout.of(torch.empty_like(like, memory_format=torch.channels_last))
+    return Layout.of(like).without_gaps()
 
 
 def _pinned(graph: Graph) -> set[Node]:

@@ -73,7 +73,7 @@ def _sigmoid(x: Value) -> Value:
     return 1 / (1 + exp(-x))
 
 
-def _div(a: Value, b: Any, rounding_mode: str | None = None) -> Value:
+def _div(a: Value, b: Value | float, rounding_mode: str | None = None) -> Value:
     if rounding_mode:
         raise NotImplementedError
     return a / b
@@ -89,7 +89,7 @@ def _remainder(a: Value, b: Any) -> Value:
     return formula("({0} != 0) & (({0} < 0) != ({1} < 0)) ? {0} + {1} : {0}", rest, b)
 
 
-def _floor_divide(a: Value, b: Any) -> Value:
+def _floor_divide(a: Value, b: Value | int) -> Value:
     if a.dtype.is_floating_point:
         raise NotImplementedError
     return (a - _remainder(a, b)) / b

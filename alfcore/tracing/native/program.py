@@ -1,8 +1,10 @@
 """A schedule as machine code: its C++ source, and the calls of torch in between."""
 
 import ctypes
+import functools
 import threading
 from collections.abc import Callable
+from concurrent.futures import Future
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -63,7 +65,17 @@ class Program:
         if not calls and all(draw.is_plain_uniform for draw in draws):
             self.uniform_sizes = {self._slots[x]: noise.numel() for x, noise in self._noise.items()}
         self.calls = self._plan_calls()
-        self.library = self._build(cache)
+        # Without contraction, a value that two loops both compute rounds alike in each.
+        source = (_HERE / "prelude.h").read_text() + self._source()
+        self._loading = kernels.start_loading(source, "-ffp-contract=off", cache), _products(cache)
+
+    @functools.cached_property
+    def library(self) -> ctypes.CDLL:
+        """The machine code. The compiler works in the background until this is first needed."""
+        library, products = (loading.result() for loading in self._loading)
+        address = ctypes.cast(products.product, ctypes.c_void_p).value
+        ctypes.c_void_p.in_dll(library, "product").value = address
+        return library
 
     def __call__(self, inputs: list[Tensor]) -> list[Tensor]:
         outputs = self._blank_outputs()
@@ -126,15 +138,6 @@ class Program:
         start = self._arena.offsets[argument.buffer]
         return _view(self._arena.memory[start : start + argument.buffer.nbytes], argument)
 
-    def _build(self, cache: Path) -> ctypes.CDLL:
-        # Without contraction, a value that two loops both compute rounds alike in each.
-        own = (_HERE / "prelude.h").read_text() + self._source(), "-ffp-contract=off"
-        shared = (_HERE / "products.h").read_text(), "-ffp-contract=fast"
-        library, products = kernels.load([own, shared], cache)
-        address = ctypes.cast(products.product, ctypes.c_void_p).value
-        ctypes.c_void_p.in_dll(library, "product").value = address
-        return library
-
     def _source(self) -> str:
         names: dict[str, str] = {}
         functions, lines, stops = [], [], 0
@@ -157,6 +160,11 @@ class Program:
         if buffer in self._slots:
             return f"slots[{self._slots[buffer]}].at(row)"
         return f"slots[{len(self._slots)}].start + {self._arena.offsets[buffer]}"
+
+
+@functools.cache
+def _products(cache: Path) -> Future[ctypes.CDLL]:
+    return kernels.start_loading((_HERE / "products.h").read_text(), "-ffp-contract=fast", cache)
 
 
 def _draw(fill: Callable[[Tensor], Tensor], noise: Tensor, _: Binding, __: int) -> None:

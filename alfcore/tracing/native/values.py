@@ -184,4 +184,4 @@ def where(condition: Value, chosen: Any, other: Any) -> Value:
 def broadcast(shapes: Sequence[tuple[int, ...]]) -> tuple[int, ...]:
     if len(set(shapes)) == 1:
         return shapes[0]
-    return tuple(torch.broadcast_tensors(*(Layout.dense(s).blank() for s in shapes))[0].shape)  # type: ignore[no-untyped-call]
+    return tuple(torch.broadcast_tensors(*(Layout.dense(s).blank() for s in shapes))[0].shape)
