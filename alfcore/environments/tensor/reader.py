@@ -69,7 +69,7 @@ class Reader:
         rows = nest.map_structure(lambda leaf: leaf.flatten(0, axes).cpu(), steps)
         arrays = nest.tensor_to_array(rows)
         seen = nest.flatten(arrays.observation)
-        faults = self._observations.faults(seen, rows.observation, arrays.step_type)
+        faults = self._observations.faults(seen, arrays.step_type)
         faults |= self._reward.faults(arrays.reward)
         for leaf, array in zip(self._actions, nest.flatten(arrays.prev_action), strict=True):
             faults |= leaf.faults(array)

@@ -31,6 +31,12 @@ INLINE float multiply_add(float a, float b, float c) {
 #endif
 }
 
+template <class To, class From> INLINE To bits_as(From from) {
+  To to;
+  __builtin_memcpy(&to, &from, sizeof to);
+  return to;
+}
+
 struct Exponential { float half_power, rest; };  // exp(x) = 2 half_power (1 + rest)
 
 // With x = n log 2 + r, the power is 2^n, and the rest is the Taylor series of exp(r) - 1.
@@ -43,8 +49,8 @@ INLINE Exponential split_exponential(float x) {
   series = multiply_add(series, r, 1.f / 24);
   series = multiply_add(series, r, 1.f / 6);
   series = multiply_add(series, r, 1.f / 2);
-  const unsigned exponent = (__builtin_bit_cast(unsigned, shifted) + 126) << 23;
-  return {__builtin_bit_cast(float, exponent), multiply_add(series * r, r, r)};
+  const unsigned exponent = (bits_as<unsigned>(shifted) + 126) << 23;
+  return {bits_as<float>(exponent), multiply_add(series * r, r, r)};
 }
 
 INLINE float exp_of(float x) {
