@@ -20,8 +20,10 @@ from alfcore.storage.forms import require_like
 from alfcore.tracing import Compiled, can_compile
 from alfcore.training.checks import require_data, require_phases
 from alfcore.training.learning.annotating import AsIfActed
+from alfcore.training.learning.autocast import warn_unless_native
 from alfcore.training.learning.fitter import Fitter
 from alfcore.training.learning.phase_runner import PhaseRunner
+from alfcore.training.learning.update_step import Execution
 from alfcore.training.ranks import Ranks
 from alfcore.updates import Feed, FeedContext, Fit, Iteration, Phase, Replay, UpdateRule
 from alfcore.updates.phases import Preprocess
@@ -40,6 +42,7 @@ class Learner:
         data: A dataset that replayed batches draw from too.
         compile: Trace and compile the updates.
         debug: Run eagerly, report each loss's gradient norm, and trace a NaN to its source.
+        autocast: Let the wide layers of each training step multiply in bfloat16.
         distributed: Join the default process group of `torch.distributed`, if there is one. Each
             rank then observes the experience of all, and works out its share of each minibatch.
         phases: Run these in place of the algorithm's own.
@@ -72,12 +75,16 @@ class Learner:
         data: Dataset | None = None,
         compile: bool = False,
         debug: bool = False,
+        autocast: bool = False,
         distributed: bool = True,
         phases: Sequence[Phase] | None = None,
         fits: Sequence[Fit] | None = None,
         env: AlfEnvironment | None = None,
     ) -> None:
         compile = compile and not debug and can_compile()
+        execution = Execution(compile, debug, autocast)
+        if autocast:
+            warn_unless_native(device_of(algorithm))
         self.algorithm, self.data, self.ranks = algorithm, data, Ranks(alone=not distributed)
         self.steps = self.offline_steps = self.iterations = 0
         self.ranks.copy_from_first(Weights(algorithm).read())
@@ -99,7 +106,7 @@ class Learner:
         self._mixes_data = data is not None and algorithm.learns_from != "both"
         self.preprocessing: list[Compiled] = []
         self.runners = [
-            PhaseRunner(algorithm, phase, self._open(phase, compile), self.ranks, compile, debug)
+            PhaseRunner(algorithm, phase, self._open(phase, compile), self.ranks, execution)
             for phase in phases
         ]
         fitted_data = data if self._mixes_data else None

@@ -18,7 +18,13 @@ from alfcore.seeding import RandomState
 from alfcore.tracing import Compiled
 from alfcore.training.episodes import means
 from alfcore.training.learning import debugging
-from alfcore.training.learning.update_step import ParameterGroup, Plan, Scalars, UpdateStep
+from alfcore.training.learning.update_step import (
+    Execution,
+    ParameterGroup,
+    Plan,
+    Scalars,
+    UpdateStep,
+)
 from alfcore.training.ranks import Ranks
 from alfcore.updates import Feed, Iteration, Phase
 from alfcore.updates.rules import total_norm
@@ -33,12 +39,11 @@ class PhaseRunner:
         phase: Phase,
         feed: Feed,
         ranks: Ranks,
-        compile: bool,
-        debug: bool,
+        execution: Execution,
     ) -> None:
         self.phase, self.feed = phase, feed
         self.updates = self.batches = 0
-        self._algorithm, self._ranks, self._debug = algorithm, ranks, debug
+        self._algorithm, self._ranks, self._execution = algorithm, ranks, execution
         self._buffers = Weights(algorithm, list(algorithm.buffers()))
         self.groups = [ParameterGroup(algorithm, update) for update in phase.updates]
         self._periods = sorted({update.every for update in phase.updates})
@@ -48,7 +53,7 @@ class PhaseRunner:
         for count in range(len(self._periods) + 1):
             for periods in itertools.combinations(self._periods, count):
                 due = self._due_periods(math.lcm(*periods))
-                self._schedule[due] = [self._step_for(p, compile) for p in self._plans(due)]
+                self._schedule[due] = [self._step_for(plan) for plan in self._plans(due)]
         if (phase.stop or feed.wants_priorities) and not any(
             step.is_main for step in self._steps.values()
         ):
@@ -124,14 +129,14 @@ class PhaseRunner:
             plans[-1] = plans[-1]._replace(after_update=self.phase.after_update)
         return plans
 
-    def _step_for(self, plan: Plan, compile: bool) -> UpdateStep:
+    def _step_for(self, plan: Plan) -> UpdateStep:
         if plan not in self._steps:
             owner = getattr(plan.step, "__self__", self._algorithm)
             name = f"{type(owner).__name__}.{getattr(plan.step, '__name__', self.phase.name)}"
             if variants := sum(known.step == plan.step for known in self._steps):
                 name += f" (variant {variants + 1})"
             self._steps[plan] = UpdateStep(
-                self._algorithm, self.phase, plan, self.feed, name, compile, self._debug
+                self._algorithm, self.phase, plan, self.feed, name, self._execution
             )
         return self._steps[plan]
 
@@ -146,7 +151,7 @@ class PhaseRunner:
 
     def _find(self, step: UpdateStep, batch: Any, row: int | None) -> tuple[Nest, dict[str, float]]:
         """The directions and the metrics of an update, which are checked to be finite."""
-        noise = RandomState(device_of(self._algorithm)) if self._debug else None
+        noise = RandomState(device_of(self._algorithm)) if self._execution.debug else None
         call = partial(step.find, batch) if row is None else partial(step.find.on_row, batch, row)
         directions, scalars, priorities = self._call(step.find, call)
         if self._ranks.size > 1:

@@ -1,6 +1,7 @@
 """One call of a step on a batch, and the updates that it serves, as two graphs."""
 
 from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from typing import NamedTuple
 
 import torch
@@ -14,6 +15,7 @@ from alfcore.specs import map_params
 from alfcore.steps import Experience
 from alfcore.tracing import Compiled
 from alfcore.training.learning import debugging, losses
+from alfcore.training.learning.autocast import WideLayersInBfloat16
 from alfcore.updates import Feed, Objective, Phase, Update
 from alfcore.updates.phases import Step
 from alfcore.updates.rules import Outcome, total_norm
@@ -69,6 +71,14 @@ class ParameterGroup:
         self.weights = Weights(self._algorithm, list(map(self._algorithm.get_parameter, names)))
 
 
+class Execution(NamedTuple):
+    """How updates are carried out. `Learner` describes each field."""
+
+    compile: bool
+    debug: bool
+    autocast: bool
+
+
 class Plan(NamedTuple):
     """What an `UpdateStep` does."""
 
@@ -94,10 +104,10 @@ class UpdateStep:
         plan: Plan,
         feed: Feed,
         name: str,
-        compile: bool,
-        debug: bool,
+        execution: Execution,
     ) -> None:
-        self.plan, self._algorithm, self._debug = plan, algorithm, debug
+        self.plan, self._algorithm, self._debug = plan, algorithm, execution.debug
+        self._precision = WideLayersInBfloat16 if execution.autocast else nullcontext
         self.is_main = plan.step == phase.step
         """Whether it runs the phase's own step, which gives the priorities and can stop it."""
         self.norm_name = "gradient_norm"
@@ -114,6 +124,7 @@ class UpdateStep:
         reading += [group.rule.direction for group in plan.due]
         reading += [feed.preprocess] if self.prepare else []
         writing = [*self._hooks, *(group.rule.apply for group in plan.due)]
+        compile = execution.compile
         self.find = Compiled(self._find, algorithm, name, reading, compile, reuses_results=True)
         self.apply = Compiled(self._apply, algorithm, f"The update after {name}", writing, compile)
 
@@ -125,7 +136,9 @@ class UpdateStep:
         batch, state = self._start(self.prepare(given) if self.prepare else given)
 
         def evaluate() -> Outcome:
-            return losses.reduce(self.plan.step(batch, state), batch, self._rows)
+            with self._precision():
+                step = self.plan.step(batch, state)
+            return losses.reduce(step, batch, self._rows)
 
         with torch.enable_grad():
             outcome, directions = evaluate(), []

@@ -51,6 +51,7 @@ def train(
     resume: Literal["auto"] | Which | Run | None = None,
     schedule_steps: Count | None = None,
     compile: Literal["auto"] | bool = "auto",
+    autocast: bool = False,
     device: str | torch.device | None = None,
     threads: Count | None = None,
     debug: bool = False,
@@ -86,6 +87,8 @@ def train(
             Either way, steps is the new total.
         schedule_steps: The steps that schedules span. By default those first asked for.
         compile: Trace and compile acting and updating; "auto" does if the run is long enough.
+        autocast: Let convolutions and wide layers multiply in bfloat16 during updates. It pays for
+            large networks, on hardware that has bfloat16.
         device: Where the algorithm runs, such as cuda. By default it stays where it is.
         threads: torch's threads during the run. By default one for small networks.
         debug: Run eagerly, check each step, log each loss's gradient norm, and trace a NaN to its
@@ -186,7 +189,7 @@ def _begin(
         first = config.seed if env.next_seed is None else env.next_seed
         env.seed(first + ranks.rank * env.batch_size)
     set_progress(algorithm, 0.0)
-    learner = make_learner(algorithm, data=data, env=env, **modes)
+    learner = make_learner(algorithm, data=data, env=env, autocast=config.autocast, **modes)
     if offline_steps is None:
         offline_steps = config.steps if learner.learns_from_data else 0
     collector = Collector(algorithm, env, **modes) if env else None

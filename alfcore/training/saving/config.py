@@ -33,14 +33,14 @@ _SAVED = (
     "tensorboard log_every eval_every eval_episodes checkpoint_every checkpoint_seconds "
     "save_replay best_by best_is rank_timeout"
 )
+_SAVED_IF_SET = ("eval_shares_env", "autocast")
 
 
 def make_config(options: TrainConfig, dataset: Dataset | None, ranks: int) -> Config:
     """From the arguments of `train`, and the dataset that they name."""
     algorithm, kind = options.algorithm, type(options.algorithm)
     run = {name: getattr(options, name) for name in _SAVED.split()}
-    if options.eval_shares_env:
-        run["eval_shares_env"] = True
+    run |= {name: True for name in _SAVED_IF_SET if getattr(options, name)}
     run["callbacks"] = list(map(_name, options.callbacks))
     if dataset and dataset.path:
         run["data"] = dataset.path

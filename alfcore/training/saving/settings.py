@@ -31,6 +31,7 @@ class TrainConfig:
     """The word "auto", a `Which`, a `Run` or None."""
     schedule_steps: int | None
     compile: Literal["auto"] | bool
+    autocast: bool
     device: str | torch.device | None
     threads: int | None
     debug: bool
