@@ -36,7 +36,7 @@ def warn_unless_native(device: torch.device) -> None:
     is_native = True
     if device.type == "cuda":
         is_native = torch.cuda.is_bf16_supported(including_emulation=False)
-    elif device.type == "cpu":
+    elif device.type == "cpu" and hasattr(torch.cpu, "get_capabilities"):  # an older torch lacks it
         is_native = any(has for name, has in torch.cpu.get_capabilities().items() if "bf16" in name)
     if not is_native:
         problem = f"This {device.type.upper()} has no bfloat16 arithmetic"

@@ -6,6 +6,7 @@ from torch import nn
 
 import alfcore
 from alfcore.algorithms import SAC
+from alfcore.training import ResumeWarning
 from alfcore.training.learning.autocast import WideLayersInBfloat16
 from tests.toys import assert_same_weights, build, small_ppo, trained
 
@@ -15,7 +16,7 @@ WIDE = {"hidden_sizes": [128, 128], "batch_size": 16}
 @pytest.fixture(autouse=True)
 def features(monkeypatch):
     present = {"avx512_bf16": True}
-    monkeypatch.setattr(torch.cpu, "get_capabilities", lambda: present)
+    monkeypatch.setattr(torch.cpu, "get_capabilities", lambda: present, raising=False)
     return present
 
 
@@ -43,7 +44,9 @@ def test_updates_are_close_to_those_in_float32(compile):
 def test_a_resumed_run_keeps_it(tmp_path):
     make, options = partial(small_ppo, **WIDE), {"autocast": True, "schedule_steps": 64}
     trained(make=make, steps=32, run_dir=tmp_path, **options)
-    assert_same_weights(alfcore.resume(tmp_path, 64), trained(make=make, steps=64, **options))
+    with pytest.warns(ResumeWarning, match="steps was 32, and is 64$"):
+        resumed = alfcore.resume(tmp_path, 64)
+    assert_same_weights(resumed, trained(make=make, steps=64, **options))
 
 
 def test_a_processor_without_bfloat16_is_warned_of(features):
