@@ -2,11 +2,12 @@
 
 from alfcore.search.candidates import AllActions, logits_of_draws, sample_candidates
 from alfcore.search.drawing import to_dot, to_text
+from alfcore.search.node import Node
 from alfcore.search.optimizers import CEM, MPPI, ActionOptimizer, RandomSearch
 from alfcore.search.planning import Plan, Planner
 from alfcore.search.selection import PUCT, Gumbel, Selection
 from alfcore.search.simulation import SearchResult, mcts
-from alfcore.search.tree import Edge, Leaves, Node, Tree
+from alfcore.search.tree import Edge, Leaves, Tree
 
 __all__ = [
     "CEM",

@@ -1,6 +1,7 @@
 """The loops over search trees. `nodes` is `[B, N]` of `NODE`, and `edges` `[B, N, A]` of `EDGE`."""
 
 import math
+from collections.abc import Iterator
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -10,6 +11,9 @@ from alfcore.jit import jit
 Array: TypeAlias = Any
 Sigma: TypeAlias = tuple[float, float, float]
 """`c_visit`, `c_scale` and `least_range` of `Gumbel`."""
+Growth: TypeAlias = tuple[Array, Array, Array, Array, Array, tuple[Array, ...], float, Array]
+"""`nodes`, `edges`, `extremes`, `parents`, `chosen`, the store's `predictions`, `gamma`, and two
+integers that get the fault and the index of the latest node."""
 
 NODE = np.dtype(
     [
@@ -35,6 +39,49 @@ EDGE = np.dtype(
 FAULTS = ("a value or reward that is not finite", "NaN or +inf prior_logits", "no legal action")
 
 
+def error_for(fault: int, index: int) -> ValueError:
+    """The error for what `attach` returned on node `index`."""
+    row, kind = divmod(fault - 1, len(FAULTS))
+    where = f"node {index}" if index else "the root"
+    return ValueError(f"In tree {row}, {where} has {FAULTS[kind]}.")
+
+
+@jit()
+def simulate_by_puct(growth: Growth, bounds: Array, c_init: float, c_base: float) -> Iterator[int]:
+    """All simulations of a search, up to a faulty node.
+
+    After each descent it yields the index of the node that the model must now predict. A generator
+    takes its arguments only once, and taking them costs more than a simulation of one tree does.
+    """
+    nodes, edges, _, parents, chosen = growth[:5]
+    for index in range(1, nodes.shape[1]):
+        descend_by_puct(nodes, edges, parents, chosen, bounds, c_init, c_base)
+        yield index
+        if not _grow(growth, index):
+            return
+
+
+@jit()
+def simulate_by_gumbel(growth: Growth, noise: Array, plan: Array, sigma: Sigma) -> Iterator[int]:
+    """As `simulate_by_puct`."""
+    nodes, edges, _, parents, chosen = growth[:5]
+    for index in range(1, nodes.shape[1]):
+        descend_by_gumbel(nodes, edges, parents, chosen, noise, plan[index - 1], sigma)
+        yield index
+        if not _grow(growth, index):
+            return
+
+
+@jit()
+def _grow(growth: Growth, index: int) -> bool:
+    """Attach the predicted node and back its value up. Returns whether the node was sound."""
+    nodes, edges, extremes, parents, chosen, predictions, gamma, outcome = growth
+    fault = attach(nodes, edges, index, parents, chosen, *predictions)
+    back_up(nodes, edges, extremes, parents, chosen, gamma)
+    outcome[0], outcome[1] = fault, index
+    return not fault
+
+
 @jit()
 def attach(
     nodes: Array,
@@ -51,7 +98,7 @@ def attach(
 ) -> int:
     """Make node `index` the child of each chosen edge that has none.
 
-    Returns -1, or `tree * len(FAULTS) + fault`.
+    Returns 0, or `tree * len(FAULTS) + fault`, where faults count from 1.
     """
     for b in range(len(nodes)):
         edge, node = edges[b, parents[b], chosen[b]], nodes[b, index]
@@ -63,11 +110,11 @@ def attach(
             node.parent, node.edge = parents[b], chosen[b]
             node.total, edge.child, edge.reward = 0.0, index, reward[b]
         if not math.isfinite(node.estimate + edge.reward):
-            return b * len(FAULTS)
+            return b * len(FAULTS) + 1
         fault = 0 if terminated[b] else _set_priors(edges[b, index], logits[b], legal[b])
         if fault:
             return b * len(FAULTS) + fault
-    return -1
+    return 0
 
 
 @jit()
@@ -76,10 +123,10 @@ def _set_priors(edges: Array, logits: Array, legal: Array) -> int:
     for a in range(len(edges)):
         if legal[a]:
             if not logits[a] < math.inf:
-                return 1
+                return 2
             highest = max(highest, logits[a])
     if highest == -math.inf:
-        return 2
+        return 3
     for a in range(len(edges)):
         edges[a].prior = math.exp(logits[a] - highest) if legal[a] else 0.0
         total += edges[a].prior
@@ -114,11 +161,18 @@ def back_up(
 
 @jit()
 def descend_by_puct(
-    nodes: Array, edges: Array, bounds: Array, c_init: float, c_base: float
-) -> tuple[Array, Array]:
-    parents, chosen = np.zeros(len(nodes), np.int64), np.zeros(len(nodes), np.int64)
+    nodes: Array,
+    edges: Array,
+    parents: Array,
+    chosen: Array,
+    bounds: Array,
+    c_init: float,
+    c_base: float,
+) -> None:
+    """Write the node and the edge at which each descent ends to `parents` and `chosen`."""
     for b in range(len(nodes)):
-        scale, index = 1 / max(bounds[b, 1] - bounds[b, 0], 1e-8), 0
+        scale = 1 / max(bounds[b, 1] - bounds[b, 0], 1e-8)
+        parents[b] = chosen[b] = index = 0
         while not nodes[b, index].terminated:
             node, best = nodes[b, index], -math.inf
             weight = math.sqrt(node.visits) * (c_init + math.log1p((node.visits + 1) / c_base))
@@ -131,18 +185,22 @@ def descend_by_puct(
             parents[b], index = index, edges[b, index, chosen[b]].child
             if not index:
                 break
-    return parents, chosen
 
 
 @jit()
 def descend_by_gumbel(
-    nodes: Array, edges: Array, noise: Array, due: Array, sigma: Sigma
-) -> tuple[Array, Array]:
-    """At the root, the choice is among the edges that have `due[b]` visits."""
-    parents, chosen = np.zeros(len(nodes), np.int64), np.zeros(len(nodes), np.int64)
+    nodes: Array,
+    edges: Array,
+    parents: Array,
+    chosen: Array,
+    noise: Array,
+    due: Array,
+    sigma: Sigma,
+) -> None:
+    """As `descend_by_puct`. At the root, the choice is among the edges with `due[b]` visits."""
     bonus = np.empty(edges.shape[2])
     for b in range(len(nodes)):
-        index = 0
+        parents[b] = chosen[b] = index = 0
         while not nodes[b, index].terminated:
             node, own, best = nodes[b, index], edges[b, index], -math.inf
             _set_bonus(bonus, node, own, sigma)
@@ -156,7 +214,6 @@ def descend_by_gumbel(
             parents[b], index = index, own[chosen[b]].child
             if not index:
                 break
-    return parents, chosen
 
 
 @jit()

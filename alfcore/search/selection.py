@@ -3,8 +3,9 @@
 import abc
 import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import torch
@@ -12,7 +13,7 @@ from torch import Tensor
 from torch.distributions import Gamma
 
 from alfcore.options import Count, Fraction, NonNegative, Positive, resolve_options
-from alfcore.search.tree import Leaves, Tree
+from alfcore.search.tree import Leaves, Tree, first_edges
 
 
 class Selection(abc.ABC):
@@ -70,14 +71,18 @@ class PUCT(Selection):
             prior += self.noise_weight * (tree.noise - prior)
 
     def select(self, tree: Tree) -> Leaves:
-        bounds = _repeated(self.bounds, len(tree.nodes)) if self.bounds else tree.extremes
-        settings = bounds, self.c_init, self.c_base
-        return Leaves(*tree.kernels.descend_by_puct(tree.nodes, tree.edges, *settings))
+        leaves = first_edges(len(tree.nodes))
+        tree.kernels.descend_by_puct(tree.nodes, tree.edges, *leaves, *self._settings(tree))
+        return leaves
 
     def decide(self, tree: Tree) -> tuple[Tensor, Tensor]:
         root = tree.edges[:, 0]
         policy = torch.from_numpy(_normalized(root["visits"]))
         return _best_of_most_visited(tree, root["total"]), policy
+
+    def _settings(self, tree: Tree) -> tuple[np.ndarray, float, float]:
+        bounds = _repeated(self.bounds, len(tree.nodes)) if self.bounds else tree.extremes
+        return bounds, self.c_init, self.c_base
 
 
 @dataclass(frozen=True)
@@ -111,7 +116,9 @@ class Gumbel(Selection):
         if not len(tree.plan):
             self.explore(tree, noisy=False)
         settings = tree.noise, tree.plan[tree.size - 1], self._sigma()
-        return Leaves(*tree.kernels.descend_by_gumbel(tree.nodes, tree.edges, *settings))
+        leaves = first_edges(len(tree.nodes))
+        tree.kernels.descend_by_gumbel(tree.nodes, tree.edges, *leaves, *settings)
+        return leaves
 
     def decide(self, tree: Tree) -> tuple[Tensor, Tensor]:
         bonus = tree.kernels.root_bonuses(tree.nodes, tree.edges, self._sigma())
@@ -120,6 +127,25 @@ class Gumbel(Selection):
 
     def _sigma(self) -> tuple[float, float, float]:
         return self.c_visit, self.c_scale, self.least_range
+
+
+def fused_simulations(rule: PUCT | Gumbel, tree: Tree, leaves: Leaves) -> Iterator[int]:
+    """The rule's `select` and the tree's `expand` and `back_up`, as one kernel for a whole search.
+
+    For each simulation it rewrites `leaves` and yields a node's index, at which the caller must
+    write the model's output to `tree.store`.
+    """
+    kernels, outcome = tree.kernels, np.zeros(2, np.int64)
+    arrays = tree.nodes, tree.edges, tree.extremes, *leaves
+    growth: Any = *arrays, tree.store.predictions, tree.gamma, outcome
+    if isinstance(rule, PUCT):
+        yield from kernels.simulate_by_puct(growth, *rule._settings(tree))
+    else:
+        yield from kernels.simulate_by_gumbel(growth, tree.noise, tree.plan, rule._sigma())
+    fault, index = outcome.tolist()
+    if fault:
+        raise kernels.error_for(fault, index)
+    tree.size = index + 1
 
 
 def gumbel_like(logits: Tensor) -> Tensor:

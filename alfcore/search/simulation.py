@@ -1,8 +1,7 @@
 """Monte Carlo tree search, as a function of a root and a model."""
 
 import math
-from collections.abc import Callable
-from typing import NamedTuple, TypeAlias
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -10,11 +9,10 @@ from torch import Tensor
 
 from alfcore.nest import Nest
 from alfcore.options import Count, Fraction, NonNegative, check_option
-from alfcore.search.selection import PUCT, Selection, gumbel_like
-from alfcore.search.tree import Leaves, Node, Tree
-
-Model: TypeAlias = Callable[[Nest, Nest], Node]
-"""From `[B, ...]` states and actions to the positions that follow."""
+from alfcore.search.expansion import Model, expand_each
+from alfcore.search.node import Node
+from alfcore.search.selection import PUCT, Gumbel, Selection, fused_simulations, gumbel_like
+from alfcore.search.tree import Leaves, Tree, first_edges
 
 
 class SearchResult(NamedTuple):
@@ -69,10 +67,7 @@ def mcts(
     simulations = check_option("simulations", simulations, Count)
     tree = Tree(root, simulations, check_option("gamma", gamma, Fraction))
     selection.explore(tree, noisy=explore)
-    for _ in range(simulations):
-        leaves = selection.select(tree)
-        tree.expand(leaves, model(*tree.inputs(leaves)))
-        tree.back_up(leaves)
+    _simulate(tree, model, selection)
     edge, policy = selection.decide(tree)
     best = tree.edges[np.arange(len(edge)), 0, edge.numpy()]
     value = torch.from_numpy(best["total"] / np.maximum(best["visits"], 1))
@@ -85,3 +80,14 @@ def mcts(
         edge = torch.where(root.terminated.bool().cpu(), logits.argmax(1).cpu(), edge)
     action = tree.actions(Leaves(np.zeros(len(edge), np.int64), edge.numpy()))
     return SearchResult(action, policy.float().to(tree.device), value.float().to(tree.device), tree)
+
+
+def _simulate(tree: Tree, model: Model, selection: Selection) -> None:
+    if type(selection) is PUCT or type(selection) is Gumbel:  # a subclass may select otherwise
+        leaves = first_edges(len(tree.nodes))
+        expand_each(fused_simulations(selection, tree, leaves), tree, leaves, model)
+        return
+    for _ in range(tree.simulations):
+        leaves = selection.select(tree)
+        tree.expand(leaves, model(*tree.inputs(leaves)))
+        tree.back_up(leaves)
