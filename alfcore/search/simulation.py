@@ -9,7 +9,7 @@ from torch import Tensor
 
 from alfcore.nest import Nest
 from alfcore.options import Count, Fraction, NonNegative, check_option
-from alfcore.search.expansion import Model, expand_each
+from alfcore.search.expansion import Model, expand_each, is_compiled
 from alfcore.search.node import Node
 from alfcore.search.selection import PUCT, Gumbel, Selection, fused_simulations, gumbel_like
 from alfcore.search.tree import Leaves, Tree, first_edges
@@ -47,7 +47,8 @@ def mcts(
     Args:
         root: The positions to search from.
         model: Maps states and actions, `[B, ...]`, to the `Node` that follows. It is called once in
-            each simulation, and never on a terminated position unless that is a root.
+            each simulation, and never on a terminated position unless that is a root. For a
+            small model, `alfcore.training.compile_model` makes the search several times faster.
         simulations: The number of simulations in each tree.
         selection: `PUCT`, `Gumbel`, or your own `Selection`.
         gamma: The discount factor.
@@ -83,6 +84,8 @@ def mcts(
 
 
 def _simulate(tree: Tree, model: Model, selection: Selection) -> None:
+    if is_compiled(model):
+        model.refresh()  # its weights may have changed since its last search
     if type(selection) is PUCT or type(selection) is Gumbel:  # a subclass may select otherwise
         leaves = first_edges(len(tree.nodes))
         expand_each(fused_simulations(selection, tree, leaves), tree, leaves, model)

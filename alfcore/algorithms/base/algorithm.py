@@ -2,7 +2,7 @@
 
 import abc
 import dataclasses
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, ClassVar, Literal
 
 from torch import Tensor, nn
@@ -151,6 +151,10 @@ class Algorithm(Declared):
 
     def after_iteration(self, experience: Experience) -> None:
         """Write to buffers once each batch of new experience is trained on, as normalisers need."""
+
+    def inner_steps(self) -> list[Callable[..., Nest]]:
+        """Pure methods that an `@eager` rollout step calls, which a compiled run compiles."""
+        return []
 
     def phases(self) -> list[Phase]:
         """How the algorithm trains. By default, with one update on each whole rollout."""

@@ -1,7 +1,7 @@
 """What the algorithms that act by tree search share."""
 
 import abc
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, ClassVar, Literal, NamedTuple
 
 import torch
@@ -18,7 +18,7 @@ from alfcore.options import Count, Fraction, Positive
 from alfcore.search import AllActions, Node, SearchResult, Selection
 from alfcore.search.candidates import count_actions
 from alfcore.specs import clip_to_spec
-from alfcore.steps import AlgStep, TimeStep, eager
+from alfcore.steps import AlgStep, TimeStep, eager, is_eager
 from alfcore.steps.time_step import PLAYER
 from alfcore.updates import Scheduled
 
@@ -38,7 +38,8 @@ class Findings(NamedTuple):
 class Searching(Algorithm):
     """The base of algorithms that act by Monte Carlo tree search.
 
-    A subclass calls `build_search` in `build`, and defines `root` and `successor`.
+    A subclass calls `build_search` in `build`, and defines `root` and `successor`. A compiled run
+    compiles these two, so they are pure steps, or are marked `@eager`.
     """
 
     plays_both_seats: ClassVar = True
@@ -77,6 +78,8 @@ class Searching(Algorithm):
             )
         rules = as_rules(self, model)
         self.model_players = rules.players
+        if any(map(is_eager, (rules.state_from, rules.step, rules.observe, rules.player))):
+            self.eager_methods |= {"root", "successor"}
         return rules
 
     @abc.abstractmethod
@@ -86,6 +89,13 @@ class Searching(Algorithm):
     @abc.abstractmethod
     def successor(self, state: Nest, action: Nest) -> Node:
         """The node that follows a node's state, by an action that is inside its bounds."""
+
+    def next_node(self, state: Nest, edge: Nest) -> Node:
+        """The model of the search: the `successor` by the action of an edge."""
+        return self.successor(state, self._action(edge))
+
+    def inner_steps(self) -> list[Callable[..., Nest]]:
+        return [self.root] if is_eager(self.successor) else [self.root, self.next_node]
 
     @eager
     def rollout_step(self, time_step: TimeStep, state: Nest) -> AlgStep:
@@ -113,7 +123,7 @@ class Searching(Algorithm):
             ended = ended | ~legal.any(-1)
         return search.mcts(
             root._replace(terminated=ended),
-            lambda state, edge: self.successor(state, self._action(edge)),
+            self.next_node,
             (evaluating and self.eval_simulations) or self.simulations,
             self._eval_selection if evaluating else self._selection,
             gamma=self.gamma,

@@ -1,5 +1,6 @@
 """Monte Carlo tree search over known rules (Coulom 2006; Kocsis and Szepesvari 2006)."""
 
+from collections.abc import Callable
 from typing import Any, ClassVar, Literal
 
 import torch
@@ -12,7 +13,7 @@ from alfcore.distributions import RandomActions
 from alfcore.nest import Nest
 from alfcore.options import Count, Whole
 from alfcore.search import Node, Selection, logits_of_draws
-from alfcore.steps import TimeStep
+from alfcore.steps import TimeStep, is_eager
 from alfcore.updates import Phase
 
 
@@ -42,29 +43,47 @@ class MCTS(Searching):
         return self._node(world, time_step.observation, facts), state
 
     def successor(self, state: Nest, action: Nest) -> Node:
-        state, facts = follow_rules(self.rules, state, action)
-        return self._node(state, self.rules.observe(state), facts)
+        return self._node(*self._move(state, action))
+
+    def inner_steps(self) -> list[Callable[..., Nest]]:
+        """A playout stops when all games have ended, so only the parts of a node are pure."""
+        return [] if is_eager(self.successor) else [self._move, self._random_move, self._edges]
 
     def phases(self) -> list[Phase]:
         return []
 
     def _node(self, world: Nest, observation: Nest, facts: dict[str, Any]) -> Node:
         value = self._playout(world, facts["player"], ~facts["terminated"])
+        return Node(world, value=value, **self._edges(observation, value), **facts)
+
+    def _edges(self, observation: Nest, value: Tensor) -> dict[str, Any]:
+        """The fields of a node that describe its edges, under a uniform prior."""
         if self.all_actions:
             logits = value.new_zeros(len(value), self.all_actions.count)
-            return Node(world, logits, value, legal=self.all_actions.legal(observation), **facts)
+            return {"prior_logits": logits, "legal": self.all_actions.legal(observation)}
         draws = [self.random_actions(observation, len(value)) for _ in range(self.draws)]
         actions = nest.stack(draws, 1)
-        return Node(world, logits_of_draws(actions), value, actions=actions, **facts)
+        return {"prior_logits": logits_of_draws(actions), "actions": actions}
 
     def _playout(self, world: Nest, player: Tensor, is_live: Tensor) -> Tensor:
         total, mover = torch.zeros_like(is_live, dtype=torch.float32), player
         for time in range(self.playout_steps):
             if not is_live.any():
                 break
-            action = self.random_actions(self.rules.observe(world), len(total))
-            world, facts = follow_rules(self.rules, world, action)
-            reward = torch.where(mover == player, facts["reward"], -facts["reward"])
-            total = total + self.gamma**time * torch.where(is_live, reward, 0.0)
-            is_live, mover = is_live & ~facts["terminated"], facts["player"]
+            reward, world, mover, is_live = self._random_move(player, world, mover, is_live)
+            total = total + self.gamma**time * reward
         return total
+
+    def _move(self, world: Nest, action: Nest) -> tuple[Nest, Nest, dict[str, Tensor]]:
+        world, facts = follow_rules(self.rules, world, action)
+        return world, self.rules.observe(world), facts
+
+    def _random_move(
+        self, player: Tensor, world: Nest, mover: Tensor, is_live: Tensor
+    ) -> tuple[Tensor, Nest, Tensor, Tensor]:
+        """The reward for `player`, and then the next `world`, `mover` and `is_live`."""
+        action = self.random_actions(self.rules.observe(world), len(player))
+        world, facts = follow_rules(self.rules, world, action)
+        reward = torch.where(mover == player, facts["reward"], -facts["reward"])
+        reward = torch.where(is_live, reward, 0.0)
+        return reward, world, facts["player"], is_live & ~facts["terminated"]
