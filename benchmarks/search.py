@@ -1,10 +1,10 @@
 """Search speed beside mctx: python -m benchmarks.search
 
 Both search one model with the same weights: a layer of 64 from state and action to the next state,
-and from that the logits of 7 actions, a value and a reward. mctx is compiled whole by JAX.
+and from that the logits of 7 actions, a value and a reward. mctx is compiled whole by JAX. Our
+model is compiled by `compile_model`, and is also timed as the plain function that it is.
 """
 
-import statistics
 import time
 from collections.abc import Callable
 from functools import partial
@@ -16,6 +16,7 @@ import numpy as np
 import torch
 
 from alfcore.search import PUCT, Gumbel, Node, Selection, mcts
+from alfcore.training import compile_model
 
 WIDTH, ACTIONS, SIMULATIONS, GAMMA, ROUNDS, TURN_SECONDS = 64, 7, 50, 0.99, 15, 0.1
 _random = np.random.default_rng(0)
@@ -25,7 +26,7 @@ RECUR, EMBED, HEADS = (
 )
 
 
-def ours(rule: Selection, states: np.ndarray) -> Callable[[], object]:
+def ours(rule: Selection, states: np.ndarray, compiled: bool) -> Callable[[], object]:
     recur, embed, heads, states = map(torch.from_numpy, (RECUR, EMBED, HEADS, states))
 
     def node(state: torch.Tensor) -> Node:
@@ -35,7 +36,8 @@ def ours(rule: Selection, states: np.ndarray) -> Callable[[], object]:
     def model(state: torch.Tensor, action: torch.Tensor) -> Node:
         return node(torch.addmm(embed.index_select(0, action), state, recur).tanh())
 
-    return lambda: mcts(node(states), model, SIMULATIONS, rule, gamma=GAMMA, explore=True)
+    step = compile_model(model) if compiled else model
+    return lambda: mcts(node(states), step, SIMULATIONS, rule, gamma=GAMMA, explore=True)
 
 
 def theirs(policy: Callable[..., mctx.PolicyOutput], states: np.ndarray) -> Callable[[], object]:
@@ -71,12 +73,13 @@ def main() -> None:
     for rule, policy in [(PUCT(), mctx.muzero_policy), (Gumbel(), mctx.gumbel_muzero_policy)]:
         for trees in (1, 16, 256):
             states = np.tanh(_random.normal(size=(trees, WIDTH))).astype(np.float32)
-            pair = ours(rule, states), theirs(policy, states)
-            rounds = [list(map(searches_a_second, pair)) for _ in range(ROUNDS + 1)][1:]
-            rates = [trees * SIMULATIONS * statistics.median(r) for r in zip(*rounds, strict=True)]
+            searches = ours(rule, states, True), ours(rule, states, False), theirs(policy, states)
+            rounds = [list(map(searches_a_second, searches)) for _ in range(ROUNDS + 1)][1:]
+            rate, _, their_rate = trees * SIMULATIONS * np.median(rounds, 0)
+            ratio, eager_ratio, _ = np.median([np.divide(r, r[-1]) for r in rounds], 0)
             print(
-                f"{type(rule).__name__}, {trees} trees: {rates[0]:,.0f} simulations/s against "
-                f"{rates[1]:,.0f}, ratio {statistics.median(a / b for a, b in rounds):.2f}"
+                f"{type(rule).__name__}, {trees} trees: {rate:,.0f} simulations/s against "
+                f"{their_rate:,.0f}, ratio {ratio:.2f} ({eager_ratio:.2f} with the model eager)"
             )
 
 

@@ -9,6 +9,7 @@ from alfcore.steps.experience import (
     is_eager,
     valid_mask,
 )
+from alfcore.steps.inner import compiled_form
 from alfcore.steps.time_step import (
     StepType,
     TimeStep,
@@ -26,6 +27,7 @@ __all__ = [
     "Masked",
     "StepType",
     "TimeStep",
+    "compiled_form",
     "eager",
     "is_eager",
     "restart",

@@ -1,12 +1,12 @@
 """Compiling the pure functions that eager code calls many times, as a search calls its model."""
 
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from torch import nn
 
 from alfcore.nest import Nest
+from alfcore.steps.inner import offering
 from alfcore.tracing.compiled import Compiled, can_compile
 
 
@@ -25,33 +25,22 @@ def compile_model(model: Callable[..., Nest], module: nn.Module | None = None) -
 
 
 class InnerSteps:
-    """The compiled forms of some methods of modules, which stand in for them only on request.
+    """The compiled forms of methods of modules, which `compiled_form` finds only on request.
 
-    So the modules stay as they are for evaluation, copying and saving.
+    The modules never hold them, so they are evaluated, copied and saved as they would be without.
     """
 
     def __init__(self, methods: Sequence[Any], enabled: bool) -> None:
-        self._methods = methods
         self.graphs = [Compiled(m, m.__self__, _name_of(m), [m], enabled) for m in methods]
+        self._methods = methods
 
-    def inside(self, function: Callable[..., Nest]) -> Callable[..., Nest]:
-        """`function`, with its calls of the methods compiled. Ask anew after other code has run."""
-        if not any(graph.enabled for graph in self.graphs):
-            return function
-        with self._standing_in():
-            for graph in self.graphs:
-                graph.refresh()
-        return self._standing_in()(function)
-
-    @contextmanager
-    def _standing_in(self) -> Iterator[None]:
-        for method, graph in zip(self._methods, self.graphs, strict=True):
-            vars(method.__self__)[method.__name__] = graph
-        try:
-            yield
-        finally:
-            for method in self._methods:
-                del vars(method.__self__)[method.__name__]
+    def offered_to(self, function: Callable[..., Nest]) -> Callable[..., Nest]:
+        """`function`, finding the compiled forms. Ask anew whenever other code has had a turn."""
+        for graph in self.graphs:
+            graph.refresh()
+        pairs = zip(self._methods, self.graphs, strict=True)
+        forms = {method: graph for method, graph in pairs if graph.enabled}
+        return offering(forms)(function) if forms else function
 
 
 def _name_of(method: Any) -> str:

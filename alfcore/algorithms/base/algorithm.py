@@ -153,7 +153,7 @@ class Algorithm(Declared):
         """Write to buffers once each batch of new experience is trained on, as normalisers need."""
 
     def inner_steps(self) -> list[Callable[..., Nest]]:
-        """Pure methods that an `@eager` rollout step calls, which a compiled run compiles."""
+        """Pure methods to compile, which an `@eager` rollout step calls by `compiled_form`."""
         return []
 
     def phases(self) -> list[Phase]:

@@ -18,7 +18,7 @@ from alfcore.options import Count, Fraction, Positive
 from alfcore.search import AllActions, Node, SearchResult, Selection
 from alfcore.search.candidates import count_actions
 from alfcore.specs import clip_to_spec
-from alfcore.steps import AlgStep, TimeStep, eager, is_eager
+from alfcore.steps import AlgStep, TimeStep, compiled_form, eager, is_eager
 from alfcore.steps.time_step import PLAYER
 from alfcore.updates import Scheduled
 
@@ -99,7 +99,7 @@ class Searching(Algorithm):
 
     @eager
     def rollout_step(self, time_step: TimeStep, state: Nest) -> AlgStep:
-        root, state = self.root(time_step, state)
+        root, state = compiled_form(self.root)(time_step, state)
         result = self.search(root, time_step, explore=True)
         return AlgStep(self._action(result.action), state, Findings(*result[1:3], root.actions))
 
@@ -123,7 +123,7 @@ class Searching(Algorithm):
             ended = ended | ~legal.any(-1)
         return search.mcts(
             root._replace(terminated=ended),
-            self.next_node,
+            compiled_form(self.next_node),
             (evaluating and self.eval_simulations) or self.simulations,
             self._eval_selection if evaluating else self._selection,
             gamma=self.gamma,

@@ -13,7 +13,7 @@ from alfcore.distributions import RandomActions
 from alfcore.nest import Nest
 from alfcore.options import Count, Whole
 from alfcore.search import Node, Selection, logits_of_draws
-from alfcore.steps import TimeStep, is_eager
+from alfcore.steps import TimeStep, compiled_form, is_eager
 from alfcore.updates import Phase
 
 
@@ -43,7 +43,7 @@ class MCTS(Searching):
         return self._node(world, time_step.observation, facts), state
 
     def successor(self, state: Nest, action: Nest) -> Node:
-        return self._node(*self._move(state, action))
+        return self._node(*compiled_form(self._move)(state, action))
 
     def inner_steps(self) -> list[Callable[..., Nest]]:
         """A playout stops when all games have ended, so only the parts of a node are pure."""
@@ -54,7 +54,8 @@ class MCTS(Searching):
 
     def _node(self, world: Nest, observation: Nest, facts: dict[str, Any]) -> Node:
         value = self._playout(world, facts["player"], ~facts["terminated"])
-        return Node(world, value=value, **self._edges(observation, value), **facts)
+        edges = compiled_form(self._edges)(observation, value)
+        return Node(world, value=value, **edges, **facts)
 
     def _edges(self, observation: Nest, value: Tensor) -> dict[str, Any]:
         """The fields of a node that describe its edges, under a uniform prior."""
@@ -67,10 +68,11 @@ class MCTS(Searching):
 
     def _playout(self, world: Nest, player: Tensor, is_live: Tensor) -> Tensor:
         total, mover = torch.zeros_like(is_live, dtype=torch.float32), player
+        random_move = compiled_form(self._random_move)
         for time in range(self.playout_steps):
             if not is_live.any():
                 break
-            reward, world, mover, is_live = self._random_move(player, world, mover, is_live)
+            reward, world, mover, is_live = random_move(player, world, mover, is_live)
             total = total + self.gamma**time * reward
         return total
 
