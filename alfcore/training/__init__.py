@@ -1,6 +1,6 @@
 """Running things: collecting, learning, compiling, evaluating and logging."""
 
-from alfcore.tracing import CompileWarning
+from alfcore.tracing import CompileWarning, compile_model
 from alfcore.training.acting.collector import Collector
 from alfcore.training.acting.evaluation import Evaluation, evaluate
 from alfcore.training.acting.policy import Policy
@@ -30,6 +30,7 @@ __all__ = [
     "Run",
     "SavedRun",
     "annotate",
+    "compile_model",
     "evaluate",
     "export",
     "load_policy",

@@ -27,9 +27,9 @@ from alfcore.networks.network import device_of, mode
 from alfcore.options import Count, check_option
 from alfcore.seeding import seeded
 from alfcore.specs.distribution_spec import flatten_params, map_params, params_packer
-from alfcore.steps import Experience, TimeStep, valid_mask
+from alfcore.steps import Experience, TimeStep, is_eager, valid_mask
 from alfcore.storage import files
-from alfcore.tracing import Compiled, Unroll, can_compile
+from alfcore.tracing import Compiled, InnerSteps, Unroll, can_compile
 from alfcore.training.acting.backlog import REPLAY_SLACK, Backlog
 from alfcore.training.checks import require_match, require_step
 from alfcore.training.episodes import EpisodeSummary, EpisodeTracker
@@ -71,6 +71,9 @@ class Collector:
             runs += [rules.reset, rules.step, rules.observe, rules.player, rules.env_info]
         self._random_actions = RandomActions(algorithm.observation_spec, algorithm.action_spec)
         self.act = Compiled(self._act, algorithm, name, runs, enabled)
+        parts = algorithm.modules() if any(map(is_eager, runs)) else ()
+        inner = [m for part in parts if isinstance(part, Algorithm) for m in part.inner_steps()]
+        self.inner = InnerSteps(inner, enabled)
         self._pack_choice: Packer | None = None
         self._choices: list[Tensor] | None = None
         """The latest stacks of actions and infos, which show the form of the next."""
@@ -113,6 +116,7 @@ class Collector:
         with mode(self.algorithm, training=False), torch.no_grad():
             self.act.refresh()
             act = partial(self._act, randomly=True) if randomly else self.act
+            act = self.inner.offered_to(act)
             if self._backlog:
                 experience = self._unroll_without_pauses(act, unroll_length, self._backlog)
             elif self._functional:

@@ -179,4 +179,6 @@ class Run:
 
     def _steps(self) -> list[Compiled]:
         updating = [graph for runner in self.learner.runners for graph in runner.graphs]
-        return [self.collector.act, *updating] if self.collector else updating
+        if self.collector is None:
+            return updating
+        return [self.collector.act, *updating, *self.collector.inner.graphs]
