@@ -78,10 +78,14 @@ def _expand_in_place(
 def _outputs(store: NodeStore, node: Node) -> tuple[_Pairs, _Pairs]:
     """Views of a node's tensors: those that the kernels read, and those that the store keeps."""
     fields = zip(store.predictions, node[1:7], strict=True)
-    predictions = [(array, given.numpy()) for array, given in fields if isinstance(given, Tensor)]
+    predictions = [(array, _view(given)) for array, given in fields if isinstance(given, Tensor)]
     kept = _pairs(store.states.blocks + store.actions.blocks, (node.state, node.actions))
     return predictions, kept
 
 
 def _pairs(blocks: list[np.ndarray], tensors: Nest) -> _Pairs:
-    return list(zip(blocks, map(Tensor.numpy, nest.flatten(tensors)), strict=True))
+    return list(zip(blocks, map(_view, nest.flatten(tensors)), strict=True))
+
+
+def _view(tensor: Tensor) -> np.ndarray:
+    return tensor.numpy(force=True)  # on the CPU this only detaches

@@ -139,9 +139,13 @@ def fused_simulations(rule: PUCT | Gumbel, tree: Tree, leaves: Leaves) -> Iterat
     arrays = tree.nodes, tree.edges, tree.extremes, *leaves
     growth: Any = *arrays, tree.store.predictions, tree.gamma, outcome
     if isinstance(rule, PUCT):
-        yield from kernels.simulate_by_puct(growth, *rule._settings(tree))
+        indices = kernels.simulate_by_puct(growth, *rule._settings(tree))
     else:
-        yield from kernels.simulate_by_gumbel(growth, tree.noise, tree.plan, rule._sigma())
+        indices = kernels.simulate_by_gumbel(growth, tree.noise, tree.plan, rule._sigma())
+    try:
+        yield from indices
+    finally:  # if the model raises: numba frees a generator's arrays only when it reaches its end
+        list(indices)
     fault, index = outcome.tolist()
     if fault:
         raise kernels.error_for(fault, index)

@@ -31,8 +31,9 @@ class NodeStore:
     def __init__(self, root: Node, size: int) -> None:
         check_node(root, root, "root")
         batch, width = root.prior_logits.shape
-        shapes = (batch, width), batch, batch, (batch, width), batch, batch
-        self.predictions = tuple(map(np.zeros, shapes, _DTYPES))
+        by_edge, by_tree = (batch, width), (batch,)
+        shapes = by_edge, by_tree, by_tree, by_edge, by_tree, by_tree
+        self.predictions = tuple(np.zeros(*form) for form in zip(shapes, _DTYPES, strict=True))
         self.states, self.actions = NestStore(root.state, size), NestStore(root.actions, size)
         self.offsets, self._root = np.arange(batch) * size, root
 

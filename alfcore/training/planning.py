@@ -1,10 +1,12 @@
 """How long a rollout is, and whether to compile. Both go by the planned work, never by a clock."""
 
 from collections.abc import Sequence
+from typing import TypeGuard
 
-from alfcore.algorithms import Algorithm
+from alfcore.algorithms import Algorithm, Searching
 from alfcore.networks import Core
 from alfcore.search import Planner
+from alfcore.steps import is_eager
 from alfcore.training.checks import require_phases
 from alfcore.updates import Replay, Source
 
@@ -13,6 +15,7 @@ _COMPILING = 20.0
 _SAVED_ACTING = 0.0002
 _SAVED_UPDATING = 0.002
 _SAVED_PLANNING = 0.002
+_SAVED_SIMULATING = 0.0005
 _SAVED_RECURRING = 0.0003
 # With thousands of rows, the usual length would leave a run only a few iterations.
 _SIMULATOR_LENGTH, _SIMULATOR_STEPS = 24, 16_384
@@ -37,10 +40,15 @@ def is_worth_compiling(algorithm: Algorithm, num_envs: int, steps: int) -> bool:
     length = unroll_length(sources, num_envs)
     cores = sum(isinstance(module, Core) for module in algorithm.modules())
     planned = sum(module.horizon for module in algorithm.modules() if isinstance(module, Planner))
-    saved = length * (_SAVED_ACTING + planned * _SAVED_PLANNING)
+    searched = sum(part.simulations for part in algorithm.modules() if _compiles_search(part))
+    saved = length * (_SAVED_ACTING + planned * _SAVED_PLANNING + searched * _SAVED_SIMULATING)
     for phase in phases:
         source = phase.source
         each = _SAVED_UPDATING + _SAVED_RECURRING * cores * (source.window or length)
         calls = sum(1 / min(phase.updates[i].every for i in served) for _, served in phase.calls())
         saved += source.updates_per_iteration(length, num_envs) * calls * each / phase.every
     return saved * steps / (length * num_envs) > _COMPILING * (2 if cores else 1)
+
+
+def _compiles_search(module: object) -> TypeGuard[Searching]:
+    return isinstance(module, Searching) and not is_eager(module.successor)

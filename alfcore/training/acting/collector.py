@@ -115,8 +115,8 @@ class Collector:
             )
         with mode(self.algorithm, training=False), torch.no_grad():
             self.act.refresh()
-            act = partial(self._act, randomly=True) if randomly else self.act
-            act = self.inner.offered_to(act)
+            step = partial(self._act, randomly=True) if randomly else self.act
+            act = self.inner.offered_to(step)
             if self._backlog:
                 experience = self._unroll_without_pauses(act, unroll_length, self._backlog)
             elif self._functional:
