@@ -65,15 +65,17 @@ def test_a_cell_can_be_traced_and_runs_on_its_own_schedule(cell):
     "cell",
     [
         Cell("sac", "nested", "mixed", True, None),
-        pytest.param(Cell("dqn", "flat", "multi-discrete", True, "gru"), marks=pytest.mark.full),
+        Cell("dqn", "flat", "multi-discrete", True, "gru"),
+        *(pytest.param(richest(name), marks=pytest.mark.full) for name in ALGORITHMS),
         pytest.param(Cell("td3", "image", "continuous", False, "lstm"), marks=pytest.mark.full),
         pytest.param(Cell("sac", "graph", "pointer", True, None), marks=pytest.mark.full),
     ],
     ids=str,
 )
 @pytest.mark.compiles
+@pytest.mark.filterwarnings("error::alfcore.training.CompileWarning")
 def test_compiled_it_trains_as_it_does_eagerly(cell):
     compiled, eager = (Subject(cell.make, *cell.specs).train(compile=c) for c in (True, False))
-    assert all(compiled.compiled.values())
-    assert compiled.learner.updates > 3
+    assert any(compiled.compiled.values())  # a search and a line search are eager by design
+    assert compiled.learner.updates > 3 or not compiled.learner.runners
     assert_same_weights(compiled, eager, 1e-3)

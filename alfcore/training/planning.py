@@ -4,6 +4,8 @@ from collections.abc import Sequence
 from typing import TypeGuard
 
 from alfcore.algorithms import Algorithm, Searching
+from alfcore.environments import AlfEnvironment, TensorSimulator
+from alfcore.environments.functional import FunctionalBatch
 from alfcore.networks import Core
 from alfcore.search import Planner
 from alfcore.steps import is_eager
@@ -11,9 +13,10 @@ from alfcore.training.checks import require_phases
 from alfcore.updates import Replay, Source
 
 # What compiling costs, and what it saves on each call, in seconds on a two-core machine.
-_COMPILING = 20.0
+_COMPILING = 5.0
 _SAVED_ACTING = 0.0002
-_SAVED_UPDATING = 0.002
+_SAVED_ADVANCING = 0.0003
+_SAVED_UPDATING = 0.003
 _SAVED_PLANNING = 0.002
 _SAVED_SIMULATING = 0.0005
 _SAVED_RECURRING = 0.0003
@@ -33,15 +36,19 @@ def unroll_length(sources: Sequence[Source], num_envs: int, is_simulator: bool =
     return lengths.pop()
 
 
-def is_worth_compiling(algorithm: Algorithm, num_envs: int, steps: int) -> bool:
+def is_worth_compiling(
+    algorithm: Algorithm, env: AlfEnvironment | None, steps: int, ranks: int = 1
+) -> bool:
     """Whether a run of this size saves more time than compiling takes."""
+    num_envs = env.batch_size * ranks if env else 1
     phases = require_phases(algorithm.phases())
     sources = [*(phase.source for phase in phases), *(fit.source for fit in algorithm.fits())]
-    length = unroll_length(sources, num_envs)
+    length = unroll_length(sources, num_envs, isinstance(env, TensorSimulator))
     cores = sum(isinstance(module, Core) for module in algorithm.modules())
     planned = sum(module.horizon for module in algorithm.modules() if isinstance(module, Planner))
     searched = sum(part.simulations for part in algorithm.modules() if _compiles_search(part))
     saved = length * (_SAVED_ACTING + planned * _SAVED_PLANNING + searched * _SAVED_SIMULATING)
+    saved += length * _SAVED_ADVANCING * isinstance(env, FunctionalBatch)
     for phase in phases:
         source = phase.source
         each = _SAVED_UPDATING + _SAVED_RECURRING * cores * (source.window or length)

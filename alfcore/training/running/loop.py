@@ -174,8 +174,9 @@ def _settled(config: TrainConfig, ranks: Ranks) -> TrainConfig:
     """With the choices that are left to `train` made. A saved run keeps them."""
     compile = config.compile
     if compile == "auto":
-        num_envs = config.env.batch_size * ranks.size if config.env else 1
-        compile = planning.is_worth_compiling(config.algorithm, num_envs, config.steps)
+        compile = planning.is_worth_compiling(
+            config.algorithm, config.env, config.steps, ranks.size
+        )
     return replace(config, compile=compile, schedule_steps=config.schedule_steps or config.steps)
 
 

@@ -68,4 +68,4 @@ def test_a_game_in_python_is_searched_eagerly_without_a_warning(kind):
 def test_many_simulations_make_a_short_run_worth_compiling():
     env = alfcore.make_env(TIC_TAC_TOE, 8)
     agents = (build(AlphaZero, env, model=TIC_TAC_TOE, simulations=count) for count in (1, 400))
-    assert [planning.is_worth_compiling(agent, 8, 2000) for agent in agents] == [False, True]
+    assert [planning.is_worth_compiling(agent, env, 2000) for agent in agents] == [False, True]

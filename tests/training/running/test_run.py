@@ -151,14 +151,14 @@ def test_bad_options_are_refused(options, message):
 
 
 def test_auto_compiles_only_a_run_that_repays_it():
-    env = alfcore.make_env("CartPole-v1")
-    plain, recurrent = build(PPO, env), build(PPO, env, memory="lstm")
-    cases = [(plain, 120_000), (plain, 1_000_000), (recurrent, 120_000)]
-    assert [planning.is_worth_compiling(agent, 8, steps) for agent, steps in cases] == [
-        False,
-        True,
-        True,
-    ]
+    def compiles(source, steps, **options):
+        env = alfcore.make_env(source, 8)
+        return planning.is_worth_compiling(build(PPO, env, **options), env, steps)
+
+    assert [compiles("CartPole-v1", steps) for steps in (5_000, 100_000)] == [False, True]
+    assert not compiles("CartPole-v1", 25_000)
+    assert compiles("alfcore/CartPole", 35_000)
+    assert compiles("CartPole-v1", 35_000, memory="lstm")
 
 
 def test_no_step_leaves_a_tensor_on_the_cpu():
