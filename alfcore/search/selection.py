@@ -110,7 +110,7 @@ class Gumbel(Selection):
             logits += gumbel_like(logits)
         tree.noise = logits.numpy()
         counts = np.minimum((tree.noise > -np.inf).sum(1), self.considered)
-        tree.plan = np.stack([_halving(int(n), tree.simulations) for n in counts], 1)
+        tree.plan = _halvings(int(counts.max(initial=0)), tree.simulations).take(counts, 1)
 
     def select(self, tree: Tree) -> Leaves:
         if not len(tree.plan):
@@ -155,6 +155,12 @@ def fused_simulations(rule: PUCT | Gumbel, tree: Tree, leaves: Leaves) -> Iterat
 def gumbel_like(logits: Tensor) -> Tensor:
     """Noise with which the largest of float64 `logits` is a draw from their softmax."""
     return -torch.empty_like(logits).exponential_().clamp_min_(1e-300).log_()
+
+
+@functools.lru_cache(64)
+def _halvings(most: int, simulations: int) -> np.ndarray:
+    """`[simulations, most + 1]`, whose column n is the `_halving` of n edges."""
+    return np.stack([_halving(count, simulations) for count in range(most + 1)], 1)
 
 
 @functools.cache

@@ -33,7 +33,8 @@ class NodeStore:
         batch, width = root.prior_logits.shape
         by_edge, by_tree = (batch, width), (batch,)
         shapes = by_edge, by_tree, by_tree, by_edge, by_tree, by_tree
-        self.predictions = tuple(np.zeros(*form) for form in zip(shapes, _DTYPES, strict=True))
+        forms = zip(shapes, _DTYPES, strict=True)
+        self.predictions: tuple[np.ndarray, ...] = tuple(np.zeros(*form) for form in forms)
         self.states, self.actions = NestStore(root.state, size), NestStore(root.actions, size)
         self.offsets, self._root = np.arange(batch) * size, root
 
