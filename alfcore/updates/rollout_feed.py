@@ -1,19 +1,19 @@
 """The minibatches that are cut from the latest rollout."""
 
-from collections.abc import Iterator, Sequence
-from typing import TYPE_CHECKING, NamedTuple
+import functools
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 from typing_extensions import override
 
 from alfcore.specs import flatten_params, map_params, params_packer
-from alfcore.steps import Experience, valid_mask
+from alfcore.steps import Experience, StepType, valid_mask
 from alfcore.steps.experience import require_batch
 from alfcore.updates.feeds import Feed, FeedContext, Iteration
-
-if TYPE_CHECKING:
-    from alfcore.updates.sources import Rollout
 
 
 class Windows(NamedTuple):
@@ -26,11 +26,8 @@ class Windows(NamedTuple):
     def cut(self, experience: Experience) -> Experience:
         """The windows as one `[W, N]` experience."""
         flat = self.places.flatten()
-        is_one_row = experience.valid.shape[0] == self.places.shape[0] == 1
 
-        def gather(leaf: Tensor) -> Tensor:  # both ways beat indexing by rows and columns
-            if is_one_row:
-                return leaf.gather(1, self.places) if leaf.ndim == 2 else leaf.index_select(1, flat)
+        def gather(leaf: Tensor) -> Tensor:  # this beats indexing by rows and columns
             return leaf.flatten(0, 1).index_select(0, flat).view(self.places.shape + leaf.shape[2:])
 
         batch: Experience = map_params(gather, experience._replace(valid=()))
@@ -44,18 +41,27 @@ class Windows(NamedTuple):
         return Windows(places, valid & (chosen < count))
 
 
-def all_windows(experience: Experience, window: int, bootstrap: bool) -> Windows:
-    """Windows that hold each transition once. With `bootstrap`, each has one more row."""
-    (height, width), device = experience.valid.shape, experience.valid.device
-    wanted = torch.arange(0, height - 1, window, device=device).repeat_interleave(width)
+def all_windows(experience: Experience, window: int, bootstrap: bool) -> list[NDArray[Any]]:
+    """The places and validity, `[N, W]`, of windows that hold each transition once.
+
+    With `bootstrap`, each has one more row. On so few numbers, numpy is far quicker than torch.
+    """
+    places, is_trained = _window_grid(*experience.valid.shape, window)
+    valid = (valid_mask(experience.time_step.step_type) & experience.valid).numpy(force=True)
+    kept = window + bootstrap
+    return [places[:, :kept], (valid.take(places) & is_trained)[:, :kept]]
+
+
+@functools.lru_cache(8)
+def _window_grid(height: int, width: int, window: int) -> tuple[NDArray[Any], NDArray[Any]]:
+    wanted = torch.arange(0, height - 1, window).repeat_interleave(width)
     # A short last window starts earlier, and skips the rows that the one before has.
     starts = wanted.clamp_max(height - 1 - window)
-    rows = starts + torch.arange(window + 1, device=device)[:, None]
-    places = rows * width + torch.arange(len(starts), device=device) % width
-    valid = valid_mask(experience.time_step.step_type.flatten()[places], skip=wanted - starts)
-    valid &= experience.valid.flatten()[places]
-    kept = slice(None) if bootstrap else slice(window)
-    return Windows(places[kept], valid[kept])
+    places = (starts + torch.arange(window + 1)[:, None]) * width + torch.arange(
+        len(starts)
+    ) % width
+    is_trained = valid_mask(torch.full_like(places, StepType.MID), skip=wanted - starts)
+    return places.T.contiguous().numpy(), is_trained.T.contiguous().numpy()
 
 
 class _Minibatch(NamedTuple):
@@ -69,25 +75,42 @@ class _Minibatch(NamedTuple):
         return self.windows.valid
 
 
+Cutter = Callable[[Experience, np.random.Generator], Iterator[Windows]]
+
+
 class RolloutFeed(Feed):
-    def __init__(self, source: "Rollout", context: FeedContext) -> None:
+    """`batches` says how to cut a rollout, and `blocks` says the same for many batches at once."""
+
+    def __init__(self, context: FeedContext, batches: Cutter, blocks: Cutter | None) -> None:
         super().__init__(context)
         self.preprocess = None  # it runs once on each rollout, and not on each minibatch
-        self._source, self._is_checked = source, False
+        self._batches, self._blocks, self._is_checked = batches, blocks, False
 
     @override
     def batches(self, iteration: Iteration) -> Iterator[_Minibatch]:
-        rollouts = list(map(self._preprocessed, _joined_by_length(iteration.rollouts)))
         ranks = self.context.ranks
         return (
-            _Minibatch(row, windows.share(ranks.rank, ranks.size) if ranks.size > 1 else windows)
-            for rollout, row in zip(rollouts, map(_as_one_row, rollouts), strict=True)
-            for windows in self._source.batches(rollout, self.context.random)
+            _Minibatch(whole, windows.share(ranks.rank, ranks.size) if ranks.size > 1 else windows)
+            for whole in self._rollouts(iteration)
+            for windows in self._batches(whole, self.context.random)
+        )
+
+    @override
+    def blocks(self, iteration: Iteration) -> Iterator[_Minibatch] | None:
+        if not self._blocks:
+            return None
+        return (
+            _Minibatch(_repeated(whole, len(windows.valid)), windows)
+            for whole in self._rollouts(iteration)
+            for windows in self._blocks(whole, self.context.random)
         )
 
     @override
     def prepare(self, batch: _Minibatch) -> Experience:
         return batch.windows.cut(batch.rollout)
+
+    def _rollouts(self, iteration: Iteration) -> list[Experience]:
+        return list(map(self._preprocessed, _joined_by_length(iteration.rollouts)))
 
     def _preprocessed(self, rollout: Experience) -> Experience:
         if preprocess := self.context.preprocess_rollout or self.context.preprocess:
@@ -102,11 +125,9 @@ class RolloutFeed(Feed):
         return rollout
 
 
-def _as_one_row(rollout: Experience) -> Experience:
-    """`[1, T * B]`, from which one operator cuts single steps. Apple's GPUs lack `take`."""
-    size = rollout.valid.numel()
-    row: Experience = map_params(lambda leaf: leaf.reshape(1, size, *leaf.shape[2:]), rollout)
-    return row
+def _repeated(rollout: Experience, count: int) -> Experience:
+    """A stack whose rows all are this one rollout, which is not copied."""
+    return map_params(lambda leaf: leaf.expand(count, *leaf.shape), rollout)  # type: ignore[no-any-return]
 
 
 def _joined_by_length(rollouts: Sequence[Experience]) -> list[Experience]:

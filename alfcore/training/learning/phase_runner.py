@@ -2,8 +2,9 @@
 
 import itertools
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 from torch import Tensor
@@ -17,7 +18,13 @@ from alfcore.seeding import RandomState
 from alfcore.tracing import Compiled
 from alfcore.training.episodes import means
 from alfcore.training.learning import debugging
-from alfcore.training.learning.update_step import ParameterGroup, Plan, Scalars, UpdateStep
+from alfcore.training.learning.update_step import (
+    Execution,
+    ParameterGroup,
+    Plan,
+    Scalars,
+    UpdateStep,
+)
 from alfcore.training.ranks import Ranks
 from alfcore.updates import Feed, Iteration, Phase
 from alfcore.updates.rules import total_norm
@@ -32,12 +39,11 @@ class PhaseRunner:
         phase: Phase,
         feed: Feed,
         ranks: Ranks,
-        compile: bool,
-        debug: bool,
+        execution: Execution,
     ) -> None:
         self.phase, self.feed = phase, feed
         self.updates = self.batches = 0
-        self._algorithm, self._ranks, self._debug = algorithm, ranks, debug
+        self._algorithm, self._ranks, self._execution = algorithm, ranks, execution
         self._buffers = Weights(algorithm, list(algorithm.buffers()))
         self.groups = [ParameterGroup(algorithm, update) for update in phase.updates]
         self._periods = sorted({update.every for update in phase.updates})
@@ -47,7 +53,7 @@ class PhaseRunner:
         for count in range(len(self._periods) + 1):
             for periods in itertools.combinations(self._periods, count):
                 due = self._due_periods(math.lcm(*periods))
-                self._schedule[due] = [self._step_for(p, compile) for p in self._plans(due)]
+                self._schedule[due] = [self._step_for(plan) for plan in self._plans(due)]
         if (phase.stop or feed.wants_priorities) and not any(
             step.is_main for step in self._steps.values()
         ):
@@ -55,6 +61,8 @@ class PhaseRunner:
                 "Priorities and `stop` go by the phase's own step, but no Update runs that. "
                 "Leave out the `step` of one."
             )
+        is_one_call = all(step.prepare and step.find.enabled for step in self._steps.values())
+        self._takes_blocks = is_one_call and not phase.stop and ranks.size == 1
         self._fresh: set[Compiled] = set()
         """The graphs that have been refreshed since Python code last ran."""
 
@@ -65,19 +73,23 @@ class PhaseRunner:
     def run(self, iteration: Iteration) -> dict[str, float]:
         """Make an iteration's updates, and return the means of their losses and metrics."""
         records: list[dict[str, float]] = []
-        batches = self.feed.batches(iteration)
+        batches = self._batches(iteration)
         self._fresh.clear()
+        written: dict[UpdateStep, tuple[Nest, Callable[[], Nest]]] = {}
         with mode(self._algorithm, training=True), self._keeping_buffers_finite():
-            for batch in batches:
+            for batch, row in batches:
                 steps = self._schedule[self._due_periods(self.batches + 1)]
                 if steps and not steps[0].prepare:
                     batch = self.feed.prepare(batch)
                 for step in steps:
-                    directions, record = self._find(step, batch)
+                    directions, record = self._find(step, batch, row)
                     records.append(record)
                     if step.is_main and self.phase.stop and self.phase.stop(record):
                         return means(records)
-                    self._call(step.apply, directions, [group.state for group in step.plan.due])
+                    # Compiled, `find` overwrites its directions, and `apply` stays bound to them.
+                    if step not in written or written[step][0] is not directions:
+                        written[step] = directions, step.applying(directions)
+                    self._call(step.apply, written[step][1])
                     self.updates += 1
                 self.batches += 1
         return means(records)
@@ -98,6 +110,12 @@ class PhaseRunner:
         self.batches = int(state.get("batches", self.updates))  # once, each batch had one update
         self.feed.load_state_dict(state["feed"])
 
+    def _batches(self, iteration: Iteration) -> Iterator[tuple[Any, int | None]]:
+        """Each batch with None, or a block of batches with each of its rows."""
+        if self._takes_blocks and (blocks := self.feed.blocks(iteration)) is not None:
+            return ((block, row) for block in blocks for row in range(len(block.valid)))
+        return ((batch, None) for batch in self.feed.batches(iteration))
+
     def _due_periods(self, batch_number: int) -> tuple[int, ...]:
         return tuple(period for period in self._periods if batch_number % period == 0)
 
@@ -111,30 +129,31 @@ class PhaseRunner:
             plans[-1] = plans[-1]._replace(after_update=self.phase.after_update)
         return plans
 
-    def _step_for(self, plan: Plan, compile: bool) -> UpdateStep:
+    def _step_for(self, plan: Plan) -> UpdateStep:
         if plan not in self._steps:
             owner = getattr(plan.step, "__self__", self._algorithm)
             name = f"{type(owner).__name__}.{getattr(plan.step, '__name__', self.phase.name)}"
             if variants := sum(known.step == plan.step for known in self._steps):
                 name += f" (variant {variants + 1})"
             self._steps[plan] = UpdateStep(
-                self._algorithm, self.phase, plan, self.feed, name, compile, self._debug
+                self._algorithm, self.phase, plan, self.feed, name, self._execution
             )
         return self._steps[plan]
 
-    def _call(self, graph: Compiled, *arguments: Nest) -> Nest:
+    def _call(self, graph: Compiled, call: Callable[[], Nest]) -> Nest:
         if graph not in self._fresh:
             graph.refresh()
             self._fresh.add(graph)
-        result = graph(*arguments)
+        result = call()
         if graph.ran_eagerly:  # which may have changed what the other graphs read
             self._fresh = {graph}
         return result
 
-    def _find(self, step: UpdateStep, batch: Any) -> tuple[Nest, dict[str, float]]:
+    def _find(self, step: UpdateStep, batch: Any, row: int | None) -> tuple[Nest, dict[str, float]]:
         """The directions and the metrics of an update, which are checked to be finite."""
-        noise = RandomState(device_of(self._algorithm)) if self._debug else None
-        directions, scalars, priorities = self._call(step.find, batch)
+        noise = RandomState(device_of(self._algorithm)) if self._execution.debug else None
+        call = partial(step.find, batch) if row is None else partial(step.find.on_row, batch, row)
+        directions, scalars, priorities = self._call(step.find, call)
         if self._ranks.size > 1:
             directions, scalars = self._pooled(directions, scalars, step, batch.valid.sum())
         record = dict(zip(scalars.names, scalars.values.tolist(), strict=True))
