@@ -1,17 +1,20 @@
 """Distributions over float leaves."""
 
+import functools
 import math
+from typing import Any
 
 import numpy as np
 import torch
 import torch.distributions as td
+from numpy.typing import NDArray
 from torch import Tensor
 from torch.nn.functional import softplus
 
 from alfcore.distributions.base import Family, Shape, kl_within
 from alfcore.distributions.discrete import Categorical
 from alfcore.specs import BoundedTensorSpec
-from alfcore.specs.tensor_spec import as_operand
+from alfcore.specs.tensor_spec import from_unit, to_unit
 
 _LOG_SQRT_2PI = math.log(2 * math.pi) / 2
 # A value exactly on a bound has no density, so it is read as lying this far inside.
@@ -30,7 +33,8 @@ class DiagonalNormal(Family, parameters=["loc", "scale"], settings=["event_ndim"
     has_rsample = True
 
     def __init__(self, loc: Tensor, scale: Tensor, event_ndim: int = 1) -> None:
-        self.loc, self.scale, self.event_ndim = loc, scale.expand_as(loc), event_ndim
+        self.loc, self.event_ndim = loc, event_ndim
+        self.scale = scale if scale.shape == loc.shape else scale.expand_as(loc)
         super().__init__(loc.shape, event_ndim)
 
     @property
@@ -44,14 +48,18 @@ class DiagonalNormal(Family, parameters=["loc", "scale"], settings=["event_ndim"
     def rsample(self, sample_shape: Shape = ()) -> Tensor:
         shape = (*sample_shape, *self.loc.shape)
         noise = torch.randn(shape, dtype=self.loc.dtype, device=self.loc.device)
-        return self.loc + self.scale * noise
+        return self.loc.addcmul(self.scale, noise)
 
     def log_prob(self, value: Tensor) -> Tensor:
-        distance = (value - self.loc) / self.scale
-        return -self._sum_event(distance.square() / 2 + self.scale.log() + _LOG_SQRT_2PI)
+        return -self._sum_event(self._energy(value) + _LOG_SQRT_2PI)
 
     def entropy(self) -> Tensor:
         return self._sum_event(self.scale.log() + (0.5 + _LOG_SQRT_2PI))
+
+    def _energy(self, value: Tensor) -> Tensor:
+        """Each element's negative log-density, up to a constant."""
+        distance = (value - self.loc) / self.scale
+        return self.scale.log().addcmul(distance, distance, value=0.5)
 
 
 class _Bounded(Family):
@@ -61,19 +69,23 @@ class _Bounded(Family):
 
     def __init__(self, shape: torch.Size, spec: BoundedTensorSpec) -> None:
         self.spec = spec
-        self._center, radius = spec.center_and_radius()
-        # An element whose bounds are equal is constant. Any radius will do, as values are clipped.
-        self._radius = np.where(radius > 0, radius, 1)
-        self._log_volume = float(np.broadcast_to(np.log(self._radius), spec.shape).sum())
+        self._center, self._radius, self._log_volume = _box(spec)
         super().__init__(shape, spec.ndim)
 
     def _stretch(self, unit: Tensor) -> Tensor:
-        value = as_operand(self._center, unit) + as_operand(self._radius, unit) * unit
-        return self.spec.clip(value)
+        return self.spec.clip(from_unit(unit, self._center, self._radius))
 
     def _shrink(self, value: Tensor) -> Tensor:
-        unit: Tensor = (value - as_operand(self._center, value)) / as_operand(self._radius, value)
-        return unit.clamp(_MARGIN - 1, 1 - _MARGIN)
+        return to_unit(value, self._center, self._radius).clamp(_MARGIN - 1, 1 - _MARGIN)
+
+
+@functools.lru_cache
+def _box(spec: BoundedTensorSpec) -> tuple[NDArray[Any], NDArray[Any], float]:
+    """The centre and radius of the bounds, and the logarithm of the product of the radii."""
+    center, radius = spec.center_and_radius()
+    # An element whose bounds are equal is constant. Any radius will do, as values are clipped.
+    radius = np.where(radius > 0, radius, 1)
+    return center, radius, float(np.broadcast_to(np.log(radius), spec.shape).sum())
 
 
 class SquashedNormal(_Bounded, parameters=["loc", "scale"], settings=["spec"]):
@@ -108,8 +120,11 @@ class SquashedNormal(_Bounded, parameters=["loc", "scale"], settings=["spec"]):
             raw = self._last_draw[1]
         else:
             raw = self._shrink(value).atanh()
-        log_slope = 2 * (math.log(2) - raw - softplus(-2 * raw))  # log(1 - tanh(raw)^2)
-        return self.normal.log_prob(raw) - self._sum_event(log_slope) - self._log_volume
+        # The slope of tanh is 1 / cosh^2. All constants are added at once, after the sum.
+        half_log_2_cosh = softplus(raw, beta=2).sub(raw, alpha=0.5)
+        constant = self.spec.numel * (_LOG_SQRT_2PI + math.log(4)) + self._log_volume
+        energy = self.normal._energy(raw).sub(half_log_2_cosh, alpha=4)
+        return -constant - self._sum_event(energy)
 
 
 class Beta(_Bounded, parameters=["concentration1", "concentration0"], settings=["spec"]):

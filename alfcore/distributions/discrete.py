@@ -91,7 +91,13 @@ class Categorical(Family, parameters=["logits"], settings=["spec"]):
             return index
         if self._is_offset:
             index = index + as_operand(self.spec.minimum, index)
-        return index.to(self.spec.dtype)
+        return index if self.spec.dtype == torch.int64 else index.to(self.spec.dtype)
+
+
+def is_index(spec: BoundedTensorSpec) -> bool:
+    """Whether every value is the position of its choice, as `argmax` gives that."""
+    is_uniform = not (spec.minimum.ndim or spec.maximum.ndim)
+    return is_uniform and spec.dtype == torch.int64 and not spec.minimum
 
 
 class Bernoulli(Family, parameters=["logits"], settings=["spec"]):

@@ -36,6 +36,11 @@ def flatten(nest: Nest) -> list[Any]:
 
 def flatten_with_path(nest: Nest) -> list[tuple[str, Any]]:
     """Return `(path, leaf)` for each leaf, with paths such as `"a.0.x"` (`""` for a bare leaf)."""
+    # dm-tree finds paths slowly, so the two forms that every update has are spared that.
+    if not tree.is_nested(nest):
+        return [("", nest)]
+    if type(nest) is dict and not any(map(tree.is_nested, nest.values())):
+        return [(str(key), nest[key]) for key in sorted(nest)]
     return [(".".join(map(str, path)), leaf) for path, leaf in tree.flatten_with_path(nest)]
 
 
@@ -53,7 +58,7 @@ def packer(nest: Nest, leaf_packer: Callable[[Any], Packer] = lambda _: next) ->
     Hot loops make it once. `leaf_packer(leaf)` may rebuild a leaf from any number of values.
     """
     kind = type(nest)
-    if not is_nested(nest):
+    if not tree.is_nested(nest):
         return leaf_packer(nest)
     if kind is tuple and not nest:
         return lambda _: ()
@@ -95,8 +100,10 @@ def map_structure(func: Callable[..., Any], *nests: Nest) -> Nest:
         >>> nest.map_structure(lambda x, y: x + y, {"a": 1, "b": [2]}, {"a": 10, "b": [20]})
         {'a': 11, 'b': [22]}
     """
-    if len(nests) == 1 and not tree.is_nested(nests[0]):
-        return func(nests[0])
+    if not any(map(tree.is_nested, nests)):
+        return func(*nests)
+    if len(nests) == 1 and is_namedtuple(nests[0]):  # faster than flattening and packing it
+        return type(nests[0])._make([map_structure(func, item) for item in nests[0]])
     for other in nests[1:]:
         assert_same_structure(nests[0], other)
     return fast_map_structure(func, *nests)
@@ -104,7 +111,7 @@ def map_structure(func: Callable[..., Any], *nests: Nest) -> Nest:
 
 def fast_map_structure(func: Callable[..., Any], *nests: Nest) -> Nest:
     """Apply `func` to corresponding leaves as `map_structure` does, but check no structure."""
-    results = [func(*leaves) for leaves in zip(*map(flatten, nests), strict=True)]
+    results = [func(*leaves) for leaves in zip(*map(tree.flatten, nests), strict=True)]
     return packer(nests[0])(iter(results))
 
 

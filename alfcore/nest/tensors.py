@@ -51,6 +51,8 @@ def where(condition: Tensor, if_true: Nest, if_false: Nest) -> Nest:
     """
 
     def choose(first: Tensor, second: Tensor) -> Tensor:
+        if condition.ndim == first.ndim == second.ndim:
+            return torch.where(condition, first, second)
         rank = max(condition.ndim, first.ndim, second.ndim)
         return torch.where(_to_rank(condition, rank), _to_rank(first, rank), _to_rank(second, rank))
 

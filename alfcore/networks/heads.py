@@ -20,7 +20,7 @@ from alfcore.nest.structure import join_path, packer
 from alfcore.networks.layers import orthogonal
 from alfcore.networks.pointers import Keyed, PointerHead, require_keyed
 from alfcore.specs import ActionMasks, BoundedTensorSpec, PointerSpec, TensorSpec
-from alfcore.specs.tensor_spec import as_operand
+from alfcore.specs.tensor_spec import from_unit
 from alfcore.specs.values import require_finite_bounds, require_tensor_specs
 
 _MAX_CHOICES = 2**20
@@ -189,13 +189,12 @@ class DeterministicHead(nn.Module):
         super().__init__()
         self.spec = _require_floats(spec, "A deterministic head")
         self.value = Projection(input_size, spec.shape)
-        self._center, self._radius = self.spec.center_and_radius()
         self._squashes = self.spec.is_finite
 
     def forward(self, features: Tensor, mask: None = None) -> distributions.Deterministic:
         """Return the distribution for features `[..., input_size]`."""
         unit = self.value(features).tanh() if self._squashes else self.value(features)
-        value = as_operand(self._center, unit) + as_operand(self._radius, unit) * unit
+        value = from_unit(unit, *self.spec.center_and_radius())
         return distributions.Deterministic(self.spec.clip(value), self.spec.ndim)
 
 

@@ -13,9 +13,11 @@ def huber_loss(error: Tensor, delta: float = 1.0) -> Tensor:
         error: Of any shape, which the result keeps.
         delta: Where the loss turns linear. With infinity it never does.
     """
+    if delta == math.inf:
+        return error.square() / 2
     size = error.abs()
-    clipped = size if delta == math.inf else size.clamp_max(delta)
-    return clipped * (size - clipped / 2)
+    clipped = size.clamp_max(delta)
+    return clipped * size.sub(clipped, alpha=0.5)
 
 
 def categorical_projection(

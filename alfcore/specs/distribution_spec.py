@@ -194,6 +194,8 @@ def map_params(func: Callable[[Tensor], Tensor], nests: Nest) -> Nest:
     For example, `map_params(lambda x: x[0], nests)` takes the first row of a batch. The
     distributions are rebuilt, so their classes must be known to `register_distribution`.
     """
+    if type(nests) is tuple and not nests:  # an absent field, as the state is without memory
+        return ()
     flat = [func(leaf) if isinstance(leaf, Tensor) else leaf for leaf in flatten_params(nests)]
     return params_packer(nests)(iter(flat))
 

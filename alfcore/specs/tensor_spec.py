@@ -52,8 +52,23 @@ def numpy_dtype(dtype: torch.dtype) -> np.dtype[Any]:
 def as_operand(values: NDArray[Any], like: Tensor) -> Any:
     """`values` ready for arithmetic with `like`: a Python number if there is only one."""
     if values.ndim == 0:
-        return int(values) if values.dtype == bool else values.item()  # torch subtracts no bool
+        number = values.item()
+        return int(number) if isinstance(number, bool) else number  # torch subtracts no bool
     return torch.tensor(values, dtype=like.dtype, device=like.device)
+
+
+def from_unit(unit: Tensor, center: NDArray[Any], radius: NDArray[Any]) -> Tensor:
+    """center + radius x `unit`, without the operations that would change nothing."""
+    if radius.ndim or radius.item() != 1:
+        unit = unit * as_operand(radius, unit)
+    return unit + as_operand(center, unit) if center.ndim or center.item() else unit
+
+
+def to_unit(value: Tensor, center: NDArray[Any], radius: NDArray[Any]) -> Tensor:
+    """(`value` - center) / radius: the inverse of `from_unit`."""
+    if center.ndim or center.item():
+        value = value - as_operand(center, value)
+    return value / as_operand(radius, value) if radius.ndim or radius.item() != 1 else value
 
 
 class TensorSpec:
@@ -213,6 +228,9 @@ class BoundedTensorSpec(TensorSpec):
         self._maximum = self._as_bound("maximum", maximum)
         if np.any(self._minimum > self._maximum):
             raise ValueError(f"The minimum {self._minimum} exceeds the maximum {self._maximum}.")
+        # Every step asks for these, and may not write to a spec, so they cannot be cached later.
+        self._num_choices = self._count_choices() if self.is_discrete else None
+        self._center_and_radius = self._find_center_and_radius()
 
     @property
     def minimum(self) -> NDArray[Any]:
@@ -232,21 +250,14 @@ class BoundedTensorSpec(TensorSpec):
     @property
     def num_choices(self) -> int:
         """The most values that any one element of a discrete spec can take."""
-        lows, highs = np.broadcast_arrays(self._minimum, self._maximum)
-        return max(
-            int(high) - int(low) + 1 for low, high in zip(lows.flat, highs.flat, strict=True)
-        )
+        return self._num_choices or self._count_choices()
 
     def center_and_radius(self) -> tuple[NDArray[Any], NDArray[Any]]:
         """Return the midpoint and half the range of each element, as numpy arrays.
 
         An element that lacks a finite bound gets its allowed value nearest to 0, and a radius of 1.
         """
-        is_finite = np.logical_and(*self._has_bounds())
-        low = np.where(is_finite, self._minimum.astype(float), -1)
-        high = np.where(is_finite, self._maximum.astype(float), 1)
-        center = np.clip((low + high) / 2, self._minimum, self._maximum)
-        return np.asarray(center), np.asarray((high - low) / 2)
+        return self._center_and_radius
 
     def sample(
         self, outer_dims: Dims = (), generator: torch.Generator | None = None, device: Device = None
@@ -271,7 +282,23 @@ class BoundedTensorSpec(TensorSpec):
         if value.dtype == torch.bool:
             return self.clip(value.byte()).bool()
         low, high = as_operand(self._minimum, value), as_operand(self._maximum, value)
-        return value.clamp_min(low).clamp_max(high).to(value.dtype)
+        is_alike = self._minimum.ndim == self._maximum.ndim  # clamp takes two numbers or tensors
+        clipped = value.clamp(low, high) if is_alike else value.clamp_min(low).clamp_max(high)
+        return clipped if clipped.dtype == value.dtype else clipped.to(value.dtype)
+
+    def _count_choices(self) -> int:
+        lows, highs = np.broadcast_arrays(self._minimum, self._maximum)
+        pairs = zip(lows.flat, highs.flat, strict=True)
+        return max((int(high) - int(low) + 1 for low, high in pairs), default=0)
+
+    def _find_center_and_radius(self) -> tuple[NDArray[Any], NDArray[Any]]:
+        is_finite = np.logical_and(*self._has_bounds())
+        low = np.where(is_finite, self._minimum.astype(float), -1)
+        high = np.where(is_finite, self._maximum.astype(float), 1)
+        center = np.asarray(np.clip((low + high) / 2, self._minimum, self._maximum))
+        radius = np.asarray((high - low) / 2)
+        center.flags.writeable = radius.flags.writeable = False
+        return center, radius
 
     def _has_bounds(self) -> tuple[NDArray[Any], NDArray[Any]]:
         return self._minimum.astype(float) > -_NO_BOUND, self._maximum.astype(float) < _NO_BOUND
