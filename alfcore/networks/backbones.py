@@ -10,7 +10,7 @@ from typing import Annotated, Any, Literal, TypeAlias
 import torch
 from torch import Tensor, nn
 
-from alfcore.networks.layers import Activation, mlp
+from alfcore.networks.layers import Activation, mlp, run_layers
 from alfcore.networks.network import mode
 from alfcore.options import Count, Named, check_fields
 
@@ -117,10 +117,11 @@ class Layers(nn.Sequential):
     output_size: int
 
     def forward(self, input: Tensor) -> Any:
-        run: Callable[[Tensor], Tensor] = super().forward
-        if input.ndim == 2 or not len(self):
-            return run(input)
-        return run(input.flatten(0, -2)).unflatten(0, input.shape[:-1])
+        if not self._modules:
+            return input
+        if input.ndim == 2:
+            return run_layers(self, input)
+        return run_layers(self, input.flatten(0, -2)).unflatten(0, input.shape[:-1])
 
 
 def build_backbone(

@@ -2,14 +2,24 @@
 
 import itertools
 import math
-from collections.abc import Callable, Sequence
-from typing import Literal, TypeAlias, TypeVar
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, Literal, TypeAlias, TypeVar
 
-from torch import nn
+import torch
+from torch import Tensor, nn
+from torch.nn.functional import linear
+
+from alfcore.networks.network import is_intercepted
 
 Activation: TypeAlias = Literal["tanh", "relu", "elu", "silu"] | Callable[[], nn.Module]
 
 _ACTIVATIONS = {"tanh": nn.Tanh, "relu": nn.ReLU, "elu": nn.ELU, "silu": nn.SiLU}
+_FUNCTIONS: dict[type, tuple[Any, set[str]]] = {
+    nn.Linear: (linear, {"weight", "bias"}),
+    nn.ReLU: (torch.relu, set()),
+    nn.Tanh: (torch.tanh, set()),
+}
+"""What these layers compute, and the parameters which that takes."""
 Layer = TypeVar("Layer", nn.Linear, nn.Conv2d)
 
 
@@ -40,6 +50,20 @@ def mlp(
     make_activation = _ACTIVATIONS[activation] if isinstance(activation, str) else activation
     layers = nn.Sequential()
     for inputs, outputs in itertools.pairwise([input_size, *hidden_sizes]):
-        linear = nn.Linear(inputs, outputs)
-        layers.extend([orthogonal(linear, gain) if gain else linear, make_activation()])
+        layer = nn.Linear(inputs, outputs)
+        layers.extend([orthogonal(layer, gain) if gain else layer, make_activation()])
     return layers
+
+
+def run_layers(layers: Iterable[nn.Module], features: Tensor) -> Any:
+    """Pass features through layers in turn, as `nn.Sequential` does.
+
+    Calling a small layer costs as much as its arithmetic, so the commonest are applied directly.
+    """
+    for layer in layers:
+        function, names = _FUNCTIONS.get(type(layer), (None, None))
+        if function is None or layer._parameters.keys() != names or is_intercepted(layer):
+            features = layer(features)
+        else:
+            features = function(features, **layer._parameters)
+    return features

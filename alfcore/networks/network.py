@@ -2,11 +2,12 @@
 
 import itertools
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import TYPE_CHECKING, Any, TypeAlias
 
 import torch
 from torch import Tensor, nn
+from torch.nn.modules.module import _has_any_global_hook
 
 from alfcore import nest
 from alfcore.nest import Nest
@@ -18,6 +19,8 @@ from alfcore.specs.values import clipped_zeros
 
 NetworkLike: TypeAlias = nn.Module | Callable[[Nest], nn.Module]
 """A network, a plain module, or a function that builds either from an input spec."""
+
+_NOTHING = nullcontext()
 
 
 class Network(nn.Module):
@@ -99,6 +102,18 @@ def device_of(module: nn.Module) -> torch.device:
     return next((tensor.device for tensor in tensors), torch.device("cpu"))
 
 
+def is_intercepted(module: nn.Module) -> bool:
+    """Whether calling a module runs a hook, or another `forward` than that of its class."""
+    hooks = module._forward_pre_hooks or module._forward_hooks
+    backward_hooks = module._backward_pre_hooks or module._backward_hooks
+    return bool(hooks or backward_hooks or _has_any_global_hook() or "forward" in vars(module))
+
+
+def without_gradient() -> AbstractContextManager[None]:
+    """`torch.no_grad()`, which costs as much as two small operations, unless that holds already."""
+    return torch.no_grad() if torch.is_grad_enabled() else _NOTHING
+
+
 @contextmanager
 def mode(module: nn.Module, *, training: bool) -> Iterator[None]:
     """Put a module in train or eval mode inside the block, and restore its modes afterwards.
@@ -123,9 +138,8 @@ def mode(module: nn.Module, *, training: bool) -> Iterator[None]:
     try:
         yield
     finally:
-        _switch(parts, before)
-        for part, was_training in zip(parts, before, strict=True):
-            vars(part)["training"] = was_training
+        if _switch(parts, before):  # a `train` of a part's own may have changed its children
+            _set_flags(parts, before)
 
 
 def _survey(module: nn.Module, parts: list[nn.Module], frozen: list[int]) -> set[bool]:
@@ -144,10 +158,19 @@ def _survey(module: nn.Module, parts: list[nn.Module], frozen: list[int]) -> set
     return found
 
 
-def _switch(parts: list[nn.Module], modes: list[bool]) -> None:
-    """`train(mode)` on each part, far faster. One with a `train` of its own has the last word."""
+def _switch(parts: list[nn.Module], modes: list[bool]) -> bool:
+    """`train(mode)` on each part, far faster. One with a `train` of its own has the last word.
+
+    Returns whether there was such a part.
+    """
+    _set_flags(parts, modes)
+    usual = nn.Module.train
+    own = [position for position, part in enumerate(parts) if type(part).train is not usual]
+    for position in reversed(own):
+        parts[position].train(modes[position])
+    return bool(own)
+
+
+def _set_flags(parts: list[nn.Module], modes: list[bool]) -> None:
     for part, training in zip(parts, modes, strict=True):
-        vars(part)["training"] = training
-    for part, training in zip(parts[::-1], modes[::-1], strict=True):
-        if type(part).train is not nn.Module.train:
-            part.train(training)
+        part.__dict__["training"] = training

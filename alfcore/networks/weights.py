@@ -10,13 +10,17 @@ from torch import Tensor, nn
 
 def parts_of(module: nn.Module) -> list[nn.Module]:
     """`module.modules()`, several times faster, for code that runs in each eager update."""
-    parts: dict[int, nn.Module] = {}
-    waiting: list[nn.Module | None] = [module]
-    while waiting:
-        if (part := waiting.pop()) is not None and id(part) not in parts:
-            parts[id(part)] = part
-            waiting += reversed(part._modules.values())
+    parts = {id(module): module}
+    _add_descendants(module, parts)
     return list(parts.values())
+
+
+def _add_descendants(module: nn.Module, parts: dict[int, nn.Module]) -> None:
+    for child in module._modules.values():
+        if child is not None and (key := id(child)) not in parts:
+            parts[key] = child
+            if child._modules:
+                _add_descendants(child, parts)
 
 
 class Weights:

@@ -150,7 +150,9 @@ class CNN(nn.Module):
 
     def forward(self, images: Tensor) -> Any:
         """Map images, `[N, *spec.shape]`, to features, `[N, size]`."""
-        return self.layers(images.permute(self.axes).reshape(-1, *self.shape).float())
+        planes = images.permute(self.axes).reshape(-1, *self.shape).float()
+        # In this layout the CPU's convolutions need no reordering, and train far faster.
+        return self.layers(planes.contiguous(memory_format=torch.channels_last))
 
 
 class BoardCNN(nn.Module):

@@ -1,6 +1,8 @@
 """Recurrent cores, which define one step, and `scan`, the one loop over time."""
 
+import contextlib
 from contextvars import ContextVar
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -8,7 +10,8 @@ from torch import Tensor, nn
 
 from alfcore import nest
 from alfcore.nest import Nest
-from alfcore.networks.network import Network, batch_dims
+from alfcore.networks.memory.lstm_sequence import LSTMSequence, lstm_cell
+from alfcore.networks.network import Network, batch_dims, is_intercepted
 from alfcore.specs import TensorSpec
 from alfcore.specs.values import outer_shape
 
@@ -67,8 +70,12 @@ def reset_and_step(
     core: Core, inputs: Nest, state: Nest, first: Tensor | None
 ) -> tuple[Nest, Nest]:
     if first is not None:
-        state = nest.where(first, nest.fast_map_structure(torch.zeros_like, state), state)
+        state = nest.fast_map_structure(partial(_zeroed, first), state)
     return core.step(inputs, state)
+
+
+def _zeroed(rows: Tensor, leaf: Tensor) -> Tensor:
+    return torch.where(rows[(..., *[None] * (leaf.ndim - 1))], leaf.new_zeros(()), leaf)
 
 
 def python_loop(core: Core, inputs: Nest, state: Nest, first: Tensor | None) -> tuple[Nest, Nest]:
@@ -79,8 +86,16 @@ def python_loop(core: Core, inputs: Nest, state: Nest, first: Tensor | None) -> 
     return nest.stack(outputs), state
 
 
+def eager_loop(core: Core, inputs: Nest, state: Nest, first: Tensor | None) -> tuple[Nest, Nest]:
+    """`python_loop`, which an LSTM that nobody has changed can outrun."""
+    if isinstance(core, LSTM) and core._is_unchanged(inputs, state):
+        with contextlib.suppress(NotImplementedError):  # for derivatives in forward mode
+            return core._sequence(inputs, state, first)
+    return python_loop(core, inputs, state, first)
+
+
 # A tracer sets this to a loop that it records as one operation.
-scan_loop = ContextVar("scan_loop", default=python_loop)
+scan_loop = ContextVar("scan_loop", default=eager_loop)
 
 
 def scan(core: Core, inputs: Nest, state: Nest, first: Tensor | None = None) -> tuple[Nest, Nest]:
@@ -123,10 +138,28 @@ class LSTM(_Gated):
         nn.init.ones_(self.from_input.bias[size : 2 * size])
 
     def step(self, inputs: Tensor, state: LSTMState) -> tuple[Tensor, LSTMState]:
-        write, keep, content, show = (inputs + self.from_state(state.hidden)).chunk(4, -1)
-        cell = keep.sigmoid() * state.cell + write.sigmoid() * content.tanh()
-        hidden = show.sigmoid() * cell.tanh()
+        hidden, cell = lstm_cell(inputs + self.from_state(state.hidden), state.cell)
         return hidden, LSTMState(hidden, cell)
+
+    def _is_unchanged(self, inputs: Nest, state: Nest) -> bool:
+        """Whether `step` is the one above, with no hook, other layer or autocast in its way."""
+        layer = self.from_state
+        return (
+            getattr(self.step, "__func__", None) is LSTM.step
+            and type(layer) is nn.Linear
+            and layer.bias is None
+            and not is_intercepted(layer)
+            and inputs.dtype == state.hidden.dtype == state.cell.dtype == layer.weight.dtype
+        )
+
+    def _sequence(
+        self, inputs: Tensor, state: LSTMState, first: Tensor | None
+    ) -> tuple[Tensor, LSTMState]:
+        first = inputs.new_zeros(inputs.shape[:2], dtype=torch.bool) if first is None else first
+        arguments = inputs, self.from_state.weight, *state, first[..., None]
+        hiddens, cells = LSTMSequence.apply(*arguments)  # type: ignore[no-untyped-call]
+        # Copies, so that neither the state nor the saved results feel a write to the output.
+        return hiddens.clone(), LSTMState(hiddens[-1].clone(), cells[-1].clone())
 
 
 class GRU(_Gated):
