@@ -36,6 +36,14 @@ def is_eager(method: Any) -> bool:
     return getattr(method, "is_eager", False) or (bool(of_owner) and method.__name__ in of_owner)
 
 
+def is_readable(tensor: Tensor) -> bool:
+    """Whether Python may look at a tensor's value, in order to skip work that would change nothing.
+
+    A trace has no values, and a GPU would have to be waited for.
+    """
+    return type(tensor) is Tensor and tensor.is_cpu and not torch.compiler.is_compiling()
+
+
 class AlgStep(NamedTuple):
     """The result of an algorithm's step.
 

@@ -7,9 +7,13 @@ from typing import Any, Literal, NamedTuple, TypeAlias
 
 import torch
 from torch import Tensor
+from torch.optim.adam import adam
+from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
 
 from alfcore import nest
 from alfcore.nest import Nest
+from alfcore.networks.network import without_gradient
+from alfcore.steps.experience import is_readable
 from alfcore.storage.forms import require_like
 
 OptimizerLike: TypeAlias = (
@@ -23,6 +27,7 @@ _OPTIMIZERS: dict[str, tuple[Callable[..., torch.optim.Optimizer], dict[str, Any
     "rmsprop": (torch.optim.RMSprop, {"eps": 1e-5}),
     "sgd": (torch.optim.SGD, {}),
 }
+_ADAM_SETTINGS = "eps", "weight_decay", "decoupled_weight_decay", "amsgrad", "maximize", "fused"
 
 
 class Outcome(NamedTuple):
@@ -180,8 +185,18 @@ class Optimize(UpdateRule):
         self, parameters: Sequence[Tensor], direction: Sequence[Tensor], state: OptimizerState
     ) -> None:
         if self.max_grad_norm is not None:
-            scale = (self.max_grad_norm / (total_norm(direction) + 1e-6)).clamp_max(1)
-            direction = [gradient * scale for gradient in direction]
+            direction = _clipped(direction, self.max_grad_norm)
+        gradients = [_laid_out_like(*pair) for pair in zip(parameters, direction, strict=True)]
+        if self._is_built_in and _is_plain_adam(state) and not torch.compiler.is_compiling():
+            with without_gradient():
+                _step_adam(parameters, gradients, state, float(self.learning_rate))
+        else:
+            self._step(parameters, gradients, state)
+
+    def _step(
+        self, parameters: Sequence[Tensor], gradients: Sequence[Tensor], state: OptimizerState
+    ) -> None:
+        """Lend the optimizer these tensors, which in a trace are not those it was built with."""
         optimizer, [group] = state.optimizer, state.optimizer.param_groups
         lent: dict[str, Any] = {"params": list(parameters), "lr": self.learning_rate}
         if torch.compiler.is_compiling():  # the compiler does its own fusing
@@ -192,13 +207,10 @@ class Optimize(UpdateRule):
         try:
             group.update(lent)
             optimizer.state = own_state.copy()
-            for parameter, gradient, slots in zip(parameters, direction, state.slots, strict=True):
+            for parameter, gradient, slots in zip(parameters, gradients, state.slots, strict=True):
                 # Some optimizers create their state when they are built, not at the first step.
                 slots.update(own_state.pop(parameter, {}))
-                parameter.grad, optimizer.state[parameter] = (
-                    _laid_out_like(parameter, gradient),
-                    slots,
-                )
+                parameter.grad, optimizer.state[parameter] = gradient, slots
             optimizer.step()
             if not self._is_built_in:  # others may add entries to their state, or replace them
                 own_state.update(_shared_state(optimizer))
@@ -217,6 +229,35 @@ class Optimize(UpdateRule):
             self.apply(twins, list(map(torch.ones_like, twins)), trial := self.initial_state(twins))
         for own, slots in zip(trial.slots, saved, strict=True):
             require_like(slots, own, "the optimizer's state", same_shapes=True)
+
+
+def _is_plain_adam(state: OptimizerState) -> bool:
+    """Whether it is an Adam that has made its slots, and whose `step` nothing hooks or wraps."""
+    optimizer = state.optimizer
+    if type(optimizer) not in (torch.optim.Adam, torch.optim.AdamW) or not all(state.slots):
+        return False
+    hooks = optimizer._optimizer_step_pre_hooks or optimizer._optimizer_step_post_hooks
+    global_hooks = _global_optimizer_pre_hooks or _global_optimizer_post_hooks
+    return not (hooks or global_hooks or "step" in vars(optimizer))
+
+
+def _step_adam(
+    parameters: Sequence[Tensor], gradients: list[Tensor], state: OptimizerState, lr: float
+) -> None:
+    """What `Adam.step` does, without its wrappers, which cost more than a small network's step."""
+    [group], slots = state.optimizer.param_groups, state.slots
+    adam(
+        list(parameters),
+        gradients,
+        [own["exp_avg"] for own in slots],
+        [own["exp_avg_sq"] for own in slots],
+        [own["max_exp_avg_sq"] for own in slots] if group["amsgrad"] else [],
+        [own["step"] for own in slots],
+        lr=lr,
+        beta1=group["betas"][0],
+        beta2=group["betas"][1],
+        **{name: group[name] for name in _ADAM_SETTINGS},
+    )
 
 
 def _shared_state(optimizer: torch.optim.Optimizer) -> dict[Any, Any]:
@@ -238,6 +279,15 @@ def _group_state(optimizer: torch.optim.Optimizer) -> dict[str, Any]:
 def total_norm(tensors: Sequence[Tensor]) -> Tensor:
     """The Euclidean norm of all entries together."""
     return torch.linalg.vector_norm(torch.cat([tensor.flatten() for tensor in tensors]))  # type: ignore[no-any-return]
+
+
+def _clipped(gradients: Sequence[Tensor], limit: float) -> Sequence[Tensor]:
+    """The gradients, scaled down to a joint norm of `limit` if theirs is larger."""
+    norm = total_norm(gradients)
+    if is_readable(norm) and norm.item() + 1e-6 <= limit:
+        return gradients
+    scale = (limit / (norm + 1e-6)).clamp_max(1)
+    return [gradient * scale for gradient in gradients]
 
 
 def _laid_out_like(parameter: Tensor, gradient: Tensor) -> Tensor:

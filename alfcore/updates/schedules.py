@@ -138,7 +138,11 @@ class Scheduled:
     @overload
     def __get__(self, module: nn.Module, owner: type) -> Tensor: ...
     def __get__(self, module: nn.Module | None, owner: type) -> Any:
-        return self if module is None else getattr(module, self._dial).value
+        if module is None:
+            return self
+        # Acting reads options at every step, and a module's attributes are slow to find.
+        dial = module._modules.get(self._dial) or getattr(module, self._dial)
+        return dial._buffers["value"]
 
     def __set__(self, module: nn.Module, setting: "float | Tensor | Schedule | Scheduled") -> None:
         if hasattr(module, self._dial):

@@ -97,3 +97,24 @@ def test_an_optimizer_that_needs_a_closure_is_refused():
 def test_a_schedule_between_no_numbers_is_refused():
     with pytest.raises(ValueError, match="start must be a number"):
         LinearSchedule("1e-3")
+
+
+@pytest.mark.parametrize(
+    ("name", "kind"), [("adam", torch.optim.Adam), ("adamw", torch.optim.AdamW)]
+)
+@pytest.mark.parametrize("is_hooked", [False, True])
+def test_a_built_in_adam_steps_as_torchs_does_and_runs_its_hooks(name, kind, is_hooked):
+    ours, theirs, calls = [torch.ones(3)], [torch.ones(3)], []
+    rule, reference = Optimize(0.1, name, max_grad_norm=1.0), kind(theirs, lr=0.1, eps=1e-5)
+    state = rule.initial_state(ours)
+    if is_hooked:
+        state.optimizer.register_step_post_hook(lambda *_: calls.append(1))
+    for scale, beta in [(5, 0.9), (0.1, 0.9), (3, 0.5)]:
+        for optimizer in (state.optimizer, reference):
+            optimizer.param_groups[0]["betas"] = beta, 0.99
+        theirs[0].grad = scale * torch.randn(3)
+        rule.apply(ours, [theirs[0].grad], state)
+        nn.utils.clip_grad_norm_(theirs, 1.0)
+        reference.step()
+    assert_close(ours, theirs, 1e-6)
+    assert len(calls) == 3 * is_hooked

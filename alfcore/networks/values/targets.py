@@ -9,7 +9,8 @@ from typing import Any, Generic, TypeVar
 import torch
 from torch import Tensor, nn
 
-from alfcore.networks.weights import Weights
+from alfcore.networks.weights import Weights, parts_of
+from alfcore.steps.experience import is_readable
 
 Module = TypeVar("Module", bound=nn.Module)
 
@@ -48,7 +49,6 @@ class Target(nn.Module, Generic[Module]):
         self.register_buffer("calls", torch.zeros((), dtype=torch.int64))
         self._own, self._original = Weights(self.network), Weights(original)
 
-    @torch.no_grad()
     def follow(self) -> None:
         """Move the weights and buffers towards the original's. Call this in `after_update`."""
         moved = _moved.get()
@@ -56,13 +56,20 @@ class Target(nn.Module, Generic[Module]):
             return
         if moved is not None:
             moved.add(self)
-        is_due = self.calls.add_(1) % self.every == 0
-        share = self.rate * is_due
+        calls = self.calls.add_(1)
+        if self.every > 1 and not is_readable(calls):
+            self._move_if(calls % self.every == 0, self.rate)
+        elif self.every == 1 or int(calls) % self.every == 0:
+            self._move_if(True, self.rate)
+
+    @torch.no_grad()
+    def _move_if(self, is_due: Tensor | bool, rate: float) -> None:
+        share = rate * is_due
         for own, original in zip(self._own.read(), self._original.read(), strict=True):
             if own.is_floating_point():
                 own.lerp_(original, share)
             else:
-                own.copy_(torch.where(is_due, original, own))
+                own.copy_(original.where(torch.as_tensor(is_due, device=own.device), own))
 
 
 @contextmanager
@@ -82,6 +89,12 @@ def frozen(module: nn.Module) -> Iterator[None]:
     The module's mode stays as it is. Add `mode(module, training=False)` to keep BatchNorm from
     updating its statistics.
     """
-    weights = Weights(module, list(module.parameters()))
-    with weights.replaced([weight.detach() for weight in weights.read()]):
+    tables = [part._parameters for part in parts_of(module) if part._parameters]
+    originals = [table.copy() for table in tables]
+    try:
+        for table in tables:
+            table.update({name: p.detach() for name, p in table.items() if p is not None})  # type: ignore[misc]
         yield
+    finally:
+        for table, original in zip(tables, originals, strict=True):
+            table.update(original)

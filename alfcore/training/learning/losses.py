@@ -24,17 +24,21 @@ def reduce(step: AlgStep, batch: Experience, rows: int | None = None) -> Outcome
             "A training step must return AlgStep(info=LossInfo({name: loss, ...})), "
             f"but got {step!r:.200}."
         )
-    valid = batch.valid[:rows]
-    share = valid / valid.sum().clamp_min(1)
+    valid = _first_rows(batch.valid, rows)
+    counted = valid.float()
+    share = counted / counted.sum().clamp_min(1)
     losses = _named(info.losses, "loss", batch.valid, rows)
     metrics = _named(info.metrics, "metric", batch.valid, rows)
-    weight = share * batch.weight[:rows] if isinstance(batch.weight, Tensor) else share
+    weight = share * _first_rows(batch.weight, rows) if isinstance(batch.weight, Tensor) else share
     zero = share.new_zeros(())
     for name, loss in losses.items():
         if loss.ndim:
             losses[name] = (torch.where(valid, loss, zero) * weight).sum()
     # Metrics are reduced together, as a small eager update is bound by its number of operations.
-    if per_step := [name for name, metric in metrics.items() if metric.ndim]:
+    per_step = [name for name, metric in metrics.items() if metric.ndim]
+    if len(per_step) == 1:
+        metrics[per_step[0]] = (torch.where(valid, metrics[per_step[0]], zero) * share).sum()
+    elif per_step:
         stacked = torch.stack([metrics[name] for name in per_step])
         metrics |= zip(
             per_step, (torch.where(valid, stacked, zero) * share).sum((1, 2)), strict=True
@@ -66,8 +70,13 @@ def _named(
                 f"one entry for each step, {tuple(valid.shape)}. Steps that are not valid are "
                 "masked for you. If further axes are meant, wrap it in alfcore.Masked."
             )
-        named[name] = (value[:rows] if rows and value.ndim else value).float()
+        named[name] = (_first_rows(value, rows) if value.ndim else value).float()
     return named
+
+
+def _first_rows(values: Tensor, rows: int | None) -> Tensor:
+    """`values[:rows]`. A slice that keeps all would still cost an operation in each pass."""
+    return values if rows in (None, values.shape[0]) else values[:rows]
 
 
 def _per_step(masked: Masked, label: str, valid: Tensor, rows: int | None) -> Tensor:
@@ -95,6 +104,8 @@ def _per_step(masked: Masked, label: str, valid: Tensor, rows: int | None) -> Te
 
 def assign_losses(wanted: Sequence[Sequence[str] | None], names: Sequence[str]) -> list[list[str]]:
     """For each update, the names of its losses. Every loss must belong to some update."""
+    if wanted == [None]:
+        return [list(names)]
     for prefix in (prefix for prefixes in wanted for prefix in prefixes or ()):
         if not any(is_under(name, prefix) for name in names):
             raise ValueError(
