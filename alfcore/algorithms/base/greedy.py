@@ -3,6 +3,7 @@
 from torch import Tensor
 from typing_extensions import override
 
+from alfcore import nest
 from alfcore.algorithms.base.declared import group_option
 from alfcore.algorithms.base.neural import Neural
 from alfcore.algorithms.base.off_policy import OffPolicy
@@ -10,6 +11,7 @@ from alfcore.algorithms.toolkit.critic import Critic
 from alfcore.algorithms.toolkit.exploration import EpsilonGreedy
 from alfcore.algorithms.toolkit.option_groups import ActionOptimizerOptions, CriticOptions
 from alfcore.nest import Nest
+from alfcore.networks.values.action_values import is_table, q_table
 from alfcore.options import Count, Fraction, Positive
 from alfcore.search import CEM, RandomSearch
 from alfcore.specs import ActionMasks
@@ -58,8 +60,12 @@ class QLearning(CriticOptions, OffPolicy):
 
     @override
     def predict_step(self, time_step: TimeStep, state: Nest) -> AlgStep:
-        features, state = self.critic.encoder(self.percept(time_step), state, time_step.is_first())
-        action, _ = self.best(self.critic, features, time_step.observation)
+        critic = self.critic
+        first = time_step.is_first() if nest.flatten(self.state_spec) else None
+        features, state = critic.encoder(self.percept(time_step), state, first)
+        if self._is_plain(critic) and features.ndim == 2:  # which needs none of `best`'s outputs
+            return AlgStep(q_table(critic.values, features).argmax(1), state)
+        action, _ = self.best(critic, features, time_step.observation)
         return AlgStep(action, state)
 
     @override
@@ -76,3 +82,8 @@ class QLearning(CriticOptions, OffPolicy):
     def best(self, critic: Critic, features: Tensor, observation: Nest) -> tuple[Nest, Tensor]:
         """`Critic.best` for a critic or its target, under the masks of the observation."""
         return critic.best(features, self.masks(observation), self._optimizer)
+
+    def _is_plain(self, critic: Critic) -> bool:
+        """Whether the best action is the highest entry of a table, and no subclass has a say."""
+        is_usual = type(self).best is QLearning.best and type(critic) is Critic
+        return is_usual and not self.masks and is_table(critic.values)

@@ -68,7 +68,7 @@ class DQN(ValueHeadOptions, QLearning):
     @override
     def train_step(self, experience: Experience, state: State) -> AlgStep:
         batch, critic, target = self.transitions(experience), self.critic, self.target.network
-        with torch.no_grad(), mode(critic, training=False):
+        with torch.no_grad(), mode(critic if self.double_q else target, training=False):
             next_features, target_state = batch.next_features(target.encoder, state.target)
             if self.double_q:
                 own_features, _ = batch.next_features(critic.encoder, state.online)

@@ -18,6 +18,7 @@ from alfcore.networks import (
     mode,
     without_keys,
 )
+from alfcore.networks.network import without_gradient
 from alfcore.search import ActionOptimizer
 from alfcore.steps import LossInfo
 
@@ -45,7 +46,7 @@ class Critic(nn.Module):
 
         The next return is that of the member with the lowest Q, as in clipped double Q-learning.
         """
-        if len(next_outputs) == 1:
+        if next_outputs.shape[0] == 1:
             lowest = next_outputs[0]
         elif self.head.shape:
             member = self.head.mean(next_outputs).argmin(0, keepdim=True)
@@ -56,7 +57,14 @@ class Critic(nn.Module):
 
     def loss(self, outputs: Tensor, target: Tensor, name: str = "critic") -> LossInfo:
         """The members' summed loss under `name`, with their mean Q and their mean error."""
-        head, plain = self.head, outputs.detach()
+        head = self.head
+        if outputs.shape[0] == 1 and target.ndim < outputs.ndim:  # nothing to sum or average
+            outputs = outputs.squeeze(0)
+            plain = outputs.detach()
+            metrics = {"value": head.mean(plain), **head.metrics(target)}
+            priority = head.priority(plain, target)
+            return LossInfo({name: head.loss(outputs, target)}, metrics, priority)
+        plain = outputs.detach()
         metrics = {"value": self.values.mean(plain), **head.metrics(target)}
         priority = head.priority(plain, target).mean(0)
         return LossInfo({name: head.loss(outputs, target).sum(0)}, metrics, priority)
@@ -66,7 +74,6 @@ class Critic(nn.Module):
         with mode(self.values, training=False), frozen(self.values):
             return self.values.of(nest.detach(features), action)
 
-    @torch.no_grad()
     def best(
         self,
         features: Tensor | Keyed,
@@ -80,18 +87,22 @@ class Critic(nn.Module):
             masks: Those of the action's leaves, as `ActionMasks` gives them.
             optimizer: Searches for the continuous leaves. Only an action with such leaves needs it.
         """
+        values = self.values
 
         def best_value(candidates: list[Tensor]) -> Tensor:
-            _, outputs = self.values.maximize(features, candidates, masks)
-            return self.values.mean(outputs)
+            _, outputs = values.maximize(features, candidates, masks)
+            return values.mean(outputs)
 
         floats: list[Tensor] = []
-        if specs := [spec for spec in self.values.specs if spec.is_continuous]:
-            if optimizer is None:
-                raise ValueError("The best continuous action can only be found with an optimizer.")
-            like = without_keys(features)
-            floats, _ = optimizer(best_value, specs, like.shape[:-1], like.device)
-        return self.values.maximize(features, floats, masks)
+        with without_gradient():
+            if specs := [spec for spec in values.specs if spec.is_continuous]:
+                if optimizer is None:
+                    raise ValueError(
+                        "The best continuous action can only be found with an optimizer."
+                    )
+                like = without_keys(features)
+                floats, _ = optimizer(best_value, specs, like.shape[:-1], like.device)
+            return values.maximize(features, floats, masks)
 
 
 class Actor(nn.Module):

@@ -27,7 +27,7 @@ class EpsilonGreedy:
     def __call__(self, greedy: Nest, time_step: TimeStep, epsilon: Tensor | float) -> Nest:
         """The `[B]` greedy actions, each replaced by a random one with probability `epsilon`."""
         explores = torch.rand_like(time_step.discount) < epsilon
-        random = self._random_actions(time_step.observation, len(explores))
+        random = self._random_actions(time_step.observation, explores.shape[0])
         return nest.where(explores, random, greedy)
 
 

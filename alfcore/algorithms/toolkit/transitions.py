@@ -6,6 +6,7 @@ from torch import Tensor
 from alfcore import nest, ops
 from alfcore.nest import Nest
 from alfcore.networks import Network, Percept, mode
+from alfcore.networks.network import without_gradient
 from alfcore.steps import TimeStep
 
 
@@ -13,7 +14,8 @@ class Transitions:
     """A replayed `[T, B]` batch, seen as the n-step transitions that start on its first W rows.
 
     `OffPolicy.transitions` builds it. W is T - n_step, and a transition spans fewer steps where
-    its episode ends. With W = 2 and n_step = 3:
+    its episode ends. A row that is not `valid` starts none, and its values mean nothing. With
+    W = 2 and n_step = 3:
 
         row            0    1    2    3    4
         transition 0   now -------------> next
@@ -30,12 +32,19 @@ class Transitions:
     def __init__(
         self, steps: TimeStep, percept: Percept, action: Nest, gamma: float, n: int
     ) -> None:
-        self._percept, self._first = percept, steps.is_first()
-        self._rows = slice(max(len(steps.reward) - n, 1))
-        parts = ops.n_step_transitions(steps.reward, steps.step_type, steps.discount, gamma, n)
-        self.reward, self.discount, self._ends = self.now(parts)
-        self.action, self.observation = self.now((action, percept.observation))
-        self.next_observation = self.next(percept.observation)
+        self._steps, self._percept = steps, percept
+        length, width = steps.step_type.shape
+        self._rows = slice(max(length - n, 1))
+        self._ends: slice | tuple[Tensor, Tensor]
+        if n == 1 and length > 1:  # every transition ends on the next row
+            self._ends = slice(1, None)
+            self.reward, self.discount = steps.reward[1:].clone(), gamma * steps.discount[1:]
+        else:
+            parts = ops.n_step_transitions(steps.reward, steps.step_type, steps.discount, gamma, n)
+            self.reward, self.discount, rows = self.now(parts)
+            self._ends = rows, torch.arange(width, device=rows.device)
+        self.action, self._now, self._next = self.now(action), self.now(percept), self.next(percept)
+        self.observation, self.next_observation = self._now.observation, self._next.observation
 
     def now(self, values: Nest) -> Nest:
         """The rows of `[T, B, ...]` values at which the transitions start, `[W, B, ...]`."""
@@ -43,22 +52,21 @@ class Transitions:
 
     def next(self, values: Nest) -> Nest:
         """The rows of `[T, B, ...]` values at which the transitions end, `[W, B, ...]`."""
-        columns = torch.arange(self._ends.shape[1], device=self._ends.device)
-        return nest.index(values, (self._ends, columns))
+        return nest.index(values, self._ends)
 
     def features(self, encoder: Network, state: Nest) -> tuple[Tensor, Nest]:
         """An encoder's output where the transitions start, and its state after the whole batch."""
         if not nest.flatten(state):
-            return encoder(self.now(self._percept))[0], state
-        features, state = encoder(self._percept, state, self._first)
+            return encoder(self._now)[0], state
+        features, state = encoder(self._percept, state, self._steps.is_first())
         return self.now(features), state
 
     def next_features(self, encoder: Network, state: Nest) -> tuple[Tensor, Nest]:
         """As `features`, but where the transitions end, in eval mode and without gradient."""
-        with torch.no_grad(), mode(encoder, training=False):
+        with without_gradient(), mode(encoder, training=False):
             if not nest.flatten(state):
-                return encoder(self.next(self._percept))[0], state
-            features, state = encoder(self._percept, state, self._first)
+                return encoder(self._next)[0], state
+            features, state = encoder(self._percept, state, self._steps.is_first())
         return self.next(features), state
 
     def target(self, next_value: Tensor) -> Tensor:

@@ -5,22 +5,25 @@ import math
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.nn.functional import linear
 
 from alfcore import nest
 from alfcore.distributions import Categorical
+from alfcore.distributions.discrete import is_index
 from alfcore.nest import Nest
 from alfcore.nest.structure import join_path
-from alfcore.networks.backbones import Backbone, build_backbone
+from alfcore.networks.backbones import Backbone, Layers, build_backbone
 from alfcore.networks.heads import require_choices
 from alfcore.networks.inputs.encoders import flatten_leaf
-from alfcore.networks.layers import Activation
-from alfcore.networks.pointers import KEY_SIZE, ItemScores, Keyed, require_keyed
+from alfcore.networks.layers import Activation, run_layers
+from alfcore.networks.network import is_intercepted
+from alfcore.networks.pointers import KEY_SIZE, ItemScores, Keyed, require_keyed, without_keys
 from alfcore.networks.values.value_heads import ScalarValue, ValueHead
 from alfcore.specs import BoundedTensorSpec, PointerSpec, TensorSpec
-from alfcore.specs.tensor_spec import as_operand
+from alfcore.specs.tensor_spec import as_operand, to_unit
 
 _MAX_COMBINATIONS = 1024
 
@@ -93,14 +96,17 @@ class ActionValues(nn.Module):
             self._require_few_combinations()
         self.dueling = dueling or not self.discrete
         self._plain = [spec for spec in self.discrete if not isinstance(spec, PointerSpec)]
-        self._sizes = [int(self.dueling), *(s.numel * s.num_choices for s in self._plain)]
+        self._sizes = [1] * self.dueling + [s.numel * s.num_choices for s in self._plain]
+        self._has_floats = len(self.discrete) < len(self.specs)
+        is_one_choice = self._plain == [action_spec] and not action_spec.shape
+        self._has_one_branch = is_one_choice and is_index(action_spec) and members == 1
         inputs = input_size + sum(spec.numel for spec in self.specs if spec.is_continuous)
         width, self._pointers = math.prod(self.head.shape), len(self.discrete) - len(self._plain)
         outputs = width * sum(self._sizes) + self._pointers * KEY_SIZE
         self.members = nn.ModuleList()
         for _ in range(members):
             layers = build_backbone(inputs, hidden_sizes, activation, backbone, gain=None)
-            self.members.append(nn.Sequential(*layers, nn.Linear(layers.output_size, outputs)))
+            self.members.append(Layers(*layers, nn.Linear(layers.output_size, outputs)))
         if len([*self.parameters()]) < sum(len([*member.parameters()]) for member in self.members):
             raise ValueError("backbone must build a new module at each call, but repeats one.")
         if self._pointers:
@@ -117,31 +123,21 @@ class ActionValues(nn.Module):
         """
         if self._pointers:
             features, keys = require_keyed(features, "ActionValues")
-        leaves = zip(self.specs, nest.flatten(action), strict=action is not None)
-        floats = [_unit(spec, leaf) for spec, leaf in leaves if spec.is_continuous]
-        batch = floats[0].shape[:-1] if floats else features.shape[:-1]
-        if len(batch) < features.ndim:
-            inputs = (torch.cat([features, *floats], -1) if floats else features).flatten(0, -2)
-            each = [member(inputs) for member in self.members]
-        else:
-            each = [_of_candidates(member, features, floats) for member in self.members]
-        outputs = torch.stack(each).unflatten(1, batch)
+        outputs = self._run_members(features, action)
         if self._pointers:  # the last outputs are their queries
             own = outputs.shape[-1] - self._pointers * KEY_SIZE
             outputs, *queries = outputs.split([own, *[KEY_SIZE] * self._pointers], -1)
         if self.head.shape:
             outputs = outputs.unflatten(-1, (*self.head.shape, sum(self._sizes))).movedim(-2, 1)
-        base, *parts = outputs.split(self._sizes, -1)
-        pairs = zip(parts, self._plain, strict=True)
-        branches = [part.unflatten(-1, (*spec.shape, spec.num_choices)) for part, spec in pairs]
-        if self.dueling:
-            branches = [branch - branch.mean(-1, keepdim=True) for branch in branches]
+        parts = [outputs] if len(self._sizes) == 1 else [*outputs.split_with_sizes(self._sizes, -1)]
+        base = parts.pop(0).squeeze(-1) if self.dueling else outputs.new_zeros(outputs.shape[:-1])
+        branches = list(map(self._branch, parts, self._plain))
         if self._pointers:  # which are not centred, as that mean would count the padding
             plain, scored = iter(branches), map(self._item_values, self.scores, queries, keys)
             branches = [
                 next(scored if isinstance(s, PointerSpec) else plain) for s in self.discrete
             ]
-        return Values(base.sum(-1), branches)
+        return Values(base, branches)
 
     def chances(self, action: Nest) -> list[Tensor]:
         """What `Values.expected` takes, from discrete leaves that are values or distributions."""
@@ -153,6 +149,8 @@ class ActionValues(nn.Module):
 
         A discrete leaf of the action may be a `Categorical`, which is averaged over exactly.
         """
+        if is_table(self) and _is_choice_for(features, action):
+            return q_table(self, features).gather(1, action.reshape(-1, 1)).view(1, *action.shape)
         values, chances = self(features, action), self.chances(action)
         if self._lists_combinations and not all(map(torch.is_tensor, nest.flatten(action))):
             return self.head.mix(self._of_combinations(values), self._combined(chances, torch.mul))
@@ -175,6 +173,10 @@ class ActionValues(nn.Module):
         Returns:
             The action, and the `outputs` for it.
         """
+        if is_table(self) and masks[0] is None:
+            highest, choice = q_table(self, features).max(1)
+            batch = without_keys(features).shape[:-1]
+            return choice.view(batch), highest.view(1, *batch)
         given = iter(floats)
         leaves = [next(given) if spec.is_continuous else None for spec in self.specs]
         values = self(features, leaves)
@@ -188,7 +190,26 @@ class ActionValues(nn.Module):
     def mean(self, outputs: Tensor) -> Tensor:
         """The members' mean Q, from `[M, *batch, *head.shape]` to `[*batch]`."""
         means = self.head.mean(outputs)
-        return means[0] if len(self.members) == 1 else means.mean(0)
+        return means[0] if means.shape[0] == 1 else means.mean(0)
+
+    def _run_members(self, features: Tensor, action: Nest) -> Tensor:
+        """The outputs of the last layers, `[M, *batch, size]`."""
+        floats = []
+        if self._has_floats:
+            leaves = zip(self.specs, nest.flatten(action), strict=True)
+            floats = [_unit(spec, leaf) for spec, leaf in leaves if spec.is_continuous]
+        batch = floats[0].shape[:-1] if floats else features.shape[:-1]
+        if len(batch) < features.ndim:
+            inputs = (torch.cat([features, *floats], -1) if floats else features).flatten(0, -2)
+            each = [member(inputs) for member in self.members]
+        else:
+            each = [_of_candidates(member, features, floats) for member in self.members]
+        outputs = torch.stack(each) if len(each) > 1 else each[0]
+        return outputs.view(len(each), *batch, outputs.shape[-1])
+
+    def _branch(self, part: Tensor, spec: BoundedTensorSpec) -> Tensor:
+        branch = part.unflatten(-1, (*spec.shape, spec.num_choices)) if spec.shape else part
+        return branch - branch.mean(-1, keepdim=True) if self.dueling else branch
 
     def _item_values(self, members: nn.ModuleList, queries: Tensor, keys: Tensor) -> Tensor:
         """The branch of a pointer, `[M, *head.shape, *batch, N]`."""
@@ -246,6 +267,31 @@ class ActionValues(nn.Module):
             )
 
 
+def is_table(values: ActionValues) -> bool:
+    """Whether `q_table` can stand in for `forward`, as in plain DQN, in far fewer operations.
+
+    That takes one member with one number for each choice of one action, and no subclass or hook.
+    """
+    is_usual = type(values) is ActionValues and type(values.head) is ScalarValue
+    return values._has_one_branch and is_usual and not is_intercepted(values)
+
+
+def q_table(values: ActionValues, features: Any) -> Tensor:
+    """The Q of each choice, `[rows, num_choices]`, with the batch as one dimension."""
+    [member] = values.members
+    table: Tensor = member(features.flatten(0, -2))
+    if values.dueling:
+        base, branch = table.split_with_sizes(values._sizes, -1)
+        table = base + (branch - branch.mean(-1, keepdim=True))
+    return table
+
+
+def _is_choice_for(features: Any, action: Nest) -> bool:
+    """Whether the action is one int64 for each row of features, and not a distribution."""
+    is_long = isinstance(action, Tensor) and action.dtype == torch.int64
+    return is_long and action.shape == features.shape[:-1]
+
+
 def _masked(values: Tensor, spec: BoundedTensorSpec, mask: Tensor | None) -> Categorical:
     return Categorical(values, spec, None if mask is None else mask.expand_as(values))
 
@@ -259,21 +305,19 @@ def _of_candidates(member: Any, features: Tensor, floats: list[Tensor]) -> Any:
     # The features pass through a linear first layer once, and not once for each candidate.
     shared = linear(features, first.weight[:, :size], first.bias)
     hidden = (shared + linear(actions, first.weight[:, size:])).flatten(0, -2)
-    for layer in others:
-        hidden = layer(hidden)
-    return hidden
+    return run_layers(others, hidden)
 
 
 def _unit(spec: TensorSpec, leaf: Tensor) -> Tensor:
     """A leaf as a vector, from -1 to 1 where it has bounds."""
     if isinstance(spec, BoundedTensorSpec):
         center, radius = spec.center_and_radius()
-        leaf = (leaf - as_operand(center, leaf)) / as_operand(radius + (radius == 0), leaf)
+        leaf = to_unit(leaf, center, np.asarray(radius + (radius == 0)))
     return flatten_leaf(leaf, spec.ndim).float()
 
 
 def _chances(spec: Any, leaf: Tensor | Categorical) -> Tensor:
     if not isinstance(leaf, Tensor):
         return leaf.probs
-    index = leaf.long() - as_operand(spec.minimum, leaf.long())
-    return (index[..., None] == torch.arange(spec.num_choices, device=leaf.device)).float()  # type: ignore[no-any-return]
+    index = leaf if is_index(spec) else leaf.long() - as_operand(spec.minimum, leaf.long())
+    return (index[..., None] == torch.arange(spec.num_choices, device=leaf.device)).float()

@@ -7,6 +7,7 @@ from typing import Annotated, ClassVar, TypeAlias
 
 import torch
 from torch import Tensor
+from torch.nn.functional import huber_loss
 from typing_extensions import override
 
 from alfcore import ops
@@ -102,9 +103,10 @@ class ScalarValue(ValueHead):
 
     @override
     def loss(self, outputs: Tensor, target: Tensor) -> Tensor:
-        if self.huber_delta is None:
-            return (outputs - target).square() / 2
-        return ops.huber_loss(outputs - target, self.huber_delta)
+        delta = self.huber_delta or math.inf
+        if delta < math.inf and (outputs.shape, outputs.dtype) == (target.shape, target.dtype):
+            return huber_loss(outputs, target, reduction="none", delta=delta)  # one operation
+        return ops.huber_loss(outputs - target, delta)
 
     @override
     def priority(self, outputs: Tensor, target: Tensor) -> Tensor:
