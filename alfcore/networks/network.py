@@ -7,7 +7,6 @@ from typing import TYPE_CHECKING, Any, TypeAlias
 
 import torch
 from torch import Tensor, nn
-from torch.nn.modules.module import _has_any_global_hook
 
 from alfcore import nest
 from alfcore.nest import Nest
@@ -16,6 +15,7 @@ from alfcore.specs import extract_spec, zeros_from_spec
 from alfcore.specs.distribution_spec import map_params
 from alfcore.specs.tensor_spec import Dims
 from alfcore.specs.values import clipped_zeros
+from alfcore.unstable import has_hooks
 
 NetworkLike: TypeAlias = nn.Module | Callable[[Nest], nn.Module]
 """A network, a plain module, or a function that builds either from an input spec."""
@@ -104,9 +104,7 @@ def device_of(module: nn.Module) -> torch.device:
 
 def is_intercepted(module: nn.Module) -> bool:
     """Whether calling a module runs a hook, or another `forward` than that of its class."""
-    hooks = module._forward_pre_hooks or module._forward_hooks
-    backward_hooks = module._backward_pre_hooks or module._backward_hooks
-    return bool(hooks or backward_hooks or _has_any_global_hook() or "forward" in vars(module))
+    return has_hooks(module) or "forward" in vars(module)
 
 
 def without_gradient() -> AbstractContextManager[None]:

@@ -12,6 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from alfcore import unstable
 from alfcore.nest import Nest
 from alfcore.networks.weights import Weights
 from alfcore.specs.distribution_spec import flatten_params, map_params
@@ -87,7 +88,7 @@ class Compiled:
         has_same_tensors = all(map(operator.is_, before, self._tensors))
         if self._latest and not (has_same_tensors and self._latest.binding.is_current):
             self._latest = None
-        if any(map(backend.has_gradient_hooks, self._tensors)):
+        if any(map(unstable.has_gradient_hooks, self._tensors)):
             self._give_up("a parameter has a gradient hook, which a graph would leave out")
         elif self._watch and (changed := self._watch.changed()):
             self._give_up(
@@ -225,11 +226,11 @@ def _require_unchanged(watch: Watch) -> None:
 def _reason(error: Exception) -> str:
     if isinstance(error, UnfaithfulError):
         return str(error)
-    libraries = (str(Path(torch.__file__).parent), str(Path(__file__).parent))
+    libraries = (str(Path(torch.__file__).parent), str(Path(__file__).parent), unstable.__file__)
     frames = [
         f for f in traceback.extract_tb(error.__traceback__) if not f.filename.startswith(libraries)
     ]
     where = f" at {frames[-1].filename}:{frames[-1].lineno}" if frames else ""
-    if backend.reads_a_value(error):
+    if unstable.reads_a_value(error):
         return f"it needs a tensor's value in Python{where}, as `.item()` and `if tensor` do"
     return f"it could not be compiled{where} ({type(error).__name__}: {str(error).strip()[:300]})"

@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import Tensor
 
+from alfcore import unstable
 from alfcore.seeding import seeded
 from alfcore.tracing.executable import Kernel
 
@@ -58,4 +59,4 @@ def _copy(targets: list[Tensor], sources: list[Tensor]) -> None:
     """With one launch for each dtype."""
     for dtype in {target.dtype for target in targets}:
         to, of = ([t for t in side if t.dtype == dtype] for side in (targets, sources))
-        torch._foreach_copy_(to, of)
+        unstable.copy_all(to, of)

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from torch import Tensor
 
-from alfcore.tracing.backend import version_of
+from alfcore.unstable import version_of
 
 _MISSING = object()
 

@@ -8,13 +8,13 @@ from typing import Any, Literal, NamedTuple, TypeAlias
 import torch
 from torch import Tensor
 from torch.optim.adam import adam
-from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
 
 from alfcore import nest
 from alfcore.nest import Nest
 from alfcore.networks.network import without_gradient
 from alfcore.steps.experience import is_readable
 from alfcore.storage.forms import require_like
+from alfcore.unstable import has_step_hooks
 
 OptimizerLike: TypeAlias = (
     Literal["adam", "adamw", "rmsprop", "sgd"] | Callable[..., torch.optim.Optimizer]
@@ -236,9 +236,7 @@ def _is_plain_adam(state: OptimizerState) -> bool:
     optimizer = state.optimizer
     if type(optimizer) not in (torch.optim.Adam, torch.optim.AdamW) or not all(state.slots):
         return False
-    hooks = optimizer._optimizer_step_pre_hooks or optimizer._optimizer_step_post_hooks
-    global_hooks = _global_optimizer_pre_hooks or _global_optimizer_post_hooks
-    return not (hooks or global_hooks or "step" in vars(optimizer))
+    return not (has_step_hooks(optimizer) or "step" in vars(optimizer))
 
 
 def _step_adam(

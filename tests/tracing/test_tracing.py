@@ -37,7 +37,7 @@ from tests.toys import (
 def graphs(monkeypatch):
     traced = []
     monkeypatch.setattr("alfcore.tracing.kernels.compiler", lambda: None)
-    monkeypatch.setattr("alfcore.tracing.backend._inductor_problem", lambda: None)
+    monkeypatch.setattr("alfcore.unstable.inductor_problem", lambda: None)
     monkeypatch.setattr("torch._inductor.compile", lambda graph, *_: traced.append(graph) or graph)
     return traced
 

@@ -8,10 +8,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from alfcore import nest
+from alfcore import nest, unstable
 from alfcore.nest import Nest
 from alfcore.specs import distributions_to_params
-from alfcore.tracing import backend
 from alfcore.updates.rules import total_norm
 
 
@@ -40,7 +39,7 @@ def first_non_finite(inputs: Nest, compute: Callable[[], Any]) -> str:
         if not (found or is_blank or _is_finite(result)) and any(map(torch.is_tensor, arguments)):
             found.append(f"The first non-finite tensor is the result of {operation}, {_where()}")
 
-    with backend.observing_operations(observe):
+    with unstable.observing_operations(observe):
         compute()
     return found[0] if found else "Running the update again gave no non-finite tensor."
 
@@ -50,7 +49,7 @@ def _is_finite(value: Nest) -> bool:
 
 
 def _where() -> str:
-    files = torch.__file__, __file__, backend.__file__
+    files = torch.__file__, __file__, unstable.__file__
     skipped = tuple(str(Path(file).parent) for file in files)
     stack = traceback.extract_stack()
     if any(frame.name == "grad" and frame.filename.startswith(skipped[0]) for frame in stack):
