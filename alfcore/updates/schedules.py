@@ -8,6 +8,7 @@ from typing import Any, Self, TypeAlias, overload
 import torch
 from torch import Tensor, nn
 
+from alfcore.networks.weights import parts_of
 from alfcore.options import NonNegative, Option, check_option
 
 Schedule: TypeAlias = Callable[[float], float]
@@ -155,8 +156,9 @@ class Scheduled:
 
 def set_progress(module: nn.Module, progress: float) -> None:
     """Set each scheduled option in `module` and its submodules for `progress`, from 0 to 1."""
-    for dial in dials_of(module).values():
-        dial.turn(progress)
+    for part in parts_of(module):
+        if isinstance(part, Dial):
+            part.turn(progress)
 
 
 def dials_of(module: nn.Module) -> dict[str, Dial]:
