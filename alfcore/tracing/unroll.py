@@ -1,6 +1,7 @@
 """A step that is applied row by row, with all that it reads and gives in `[T, ...]` stacks."""
 
 from collections.abc import Callable
+from functools import cached_property
 
 import torch
 from torch import Tensor
@@ -60,6 +61,11 @@ class Unroll:
         """A copy of the state that a row starts from."""
         return [stack[row].clone() for stack in self.states]
 
+    @cached_property
+    def _input_rows(self) -> list[tuple[Tensor, ...]]:
+        """Taking a stack apart at once costs a fraction of indexing each row."""
+        return [stack.unbind() for stack in self._inputs]
+
     def _bind(self) -> Binding | None:
         if self.outputs and isinstance(self._step, Compiled) and self._step.enabled:
             into = [*(stack[1:] for stack in self.states), *self.outputs]
@@ -67,8 +73,7 @@ class Unroll:
         return self._binding
 
     def _take_unbound(self, row: int) -> None:
-        given = [*self.states, *self._inputs]
-        results = self._step(*(stack[row] for stack in given))
+        results = self._step(*(x[row] for x in self.states), *(x[row] for x in self._input_rows))
         state, outputs = results[: len(self.states)], results[len(self.states) :]
         self.outputs = self.outputs or [_stack_for(leaf, self._length) for leaf in outputs]
         _put(self.states, row + 1, state)
@@ -86,4 +91,4 @@ def _put(stacks: list[Tensor], row: int, leaves: list[Tensor]) -> None:
         if leaf.shape != stack.shape[1:]:
             shapes = f"{tuple(stack.shape[1:])} to {tuple(leaf.shape)}"
             raise ValueError(f"A step's results must keep their shapes, but went from {shapes}.")
-        stack[row] = leaf
+        stack.select(0, row).copy_(leaf)
