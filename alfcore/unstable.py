@@ -74,7 +74,7 @@ def inductor_cache() -> Path:
 
 
 def written_by(node: torch.fx.Node) -> list[torch.fx.Node]:
-    """The arguments that an operation declares that it writes to."""
+    """The arguments that an operation writes to."""
     written: list[torch.fx.Node] = []
     schema = getattr(node.target, "_schema", None)
     for position, parameter in enumerate(schema.arguments if schema else ()):
@@ -82,6 +82,9 @@ def written_by(node: torch.fx.Node) -> list[torch.fx.Node]:
             is_positional = position < len(node.args)
             given = node.args[position] if is_positional else node.kwargs.get(parameter.name)
             torch.fx.map_arg(given, written.append)
+    is_batch_norm = node.target is torch.ops.aten.native_batch_norm.default
+    if is_batch_norm and node.args[5]:  # in training it moves its statistics, and does not say so
+        torch.fx.map_arg(node.args[3:5], written.append)
     return written
 
 

@@ -90,6 +90,12 @@ def off_policy(
     return peers | eager_and_compiled(trainers.ours, kind, name, 1, **own)
 
 
+def mixed_precision(width: int) -> Contenders:
+    own = {"hidden_sizes": (width, width), "warmup_steps": 16, "unroll_length": 16}
+    compiled = partial(trainers.ours, SAC, "Pendulum-v1", 1, True, **own)
+    return {"alfcore, float32": compiled, "alfcore, autocast": partial(compiled, autocast=True)}
+
+
 def collecting() -> Contenders:
     return {
         "TorchRL, a vector environment": partial(trainers.torchrl_collector, True),
@@ -113,6 +119,8 @@ ROWS: dict[str, tuple[int, tuple[int, ...], Contenders]] = {
     "recurrent-ppo": (2048, (1, 2), recurrent_ppo()),
     "sac-64": (128, (1, 2), off_policy(SAC, "Pendulum-v1", 64, 256, 1)),
     "sac-256": (64, (2, 1), off_policy(SAC, "Pendulum-v1", 256, 256, 1)),
+    "autocast-256": (64, (2,), mixed_precision(256)),
+    "autocast-1024": (16, (2,), mixed_precision(1024)),
     "dqn": (1024, (1, 2), off_policy(DQN, "CartPole-v1", 64, 32, 4, **PLAIN_DQN)),
     "pong": (1000, (2,), pong_ppo()),
     "leaves": (1024, (1,), collecting()),

@@ -21,10 +21,13 @@ Trainer = Callable[[int], int]
 LIKE_THE_PEERS = {"learning_rate": 3e-4, "normalize_observations": False}
 
 
-def ours(kind: type, source: Any, num_envs: int, compile: bool, **options: Any) -> Trainer:
+def ours(
+    kind: type, source: Any, num_envs: int, compile: bool, autocast: bool = False, **options: Any
+) -> Trainer:
     env = alfcore.make_env(source, num_envs, seed=0)
     agent = kind(env.observation_spec(), env.action_spec(), **LIKE_THE_PEERS | options)
-    run = Run(Collector(agent, env, compile=compile), Learner(agent, compile=compile), 10**9)
+    learner = Learner(agent, compile=compile, autocast=autocast)
+    run = Run(Collector(agent, env, compile=compile), learner, 10**9)
 
     def advance(steps: int) -> int:
         before = run.steps

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from alfcore import nest
 from alfcore.nest import Nest
-from alfcore.search.node import Node
+from alfcore.search.node import Node, predictions_of
 from alfcore.search.store import NodeStore
 from alfcore.search.tree import Leaves, Tree
 
@@ -68,7 +68,8 @@ def _expand_in_place(
             store.write(index, node)
             latest, outputs = node, None
             continue
-        predictions, kept = outputs = outputs or _outputs(store, node)
+        outputs = outputs or _outputs(store, node)
+        predictions, kept = outputs
         for array, view in predictions:
             array[...] = view
         for block, view in kept:
@@ -77,7 +78,7 @@ def _expand_in_place(
 
 def _outputs(store: NodeStore, node: Node) -> tuple[_Pairs, _Pairs]:
     """Views of a node's tensors: those that the kernels read, and those that the store keeps."""
-    fields = zip(store.predictions, node[1:7], strict=True)
+    fields = zip(store.predictions, predictions_of(node), strict=True)
     predictions = [(array, _view(given)) for array, given in fields if isinstance(given, Tensor)]
     kept = _pairs(store.states.blocks + store.actions.blocks, (node.state, node.actions))
     return predictions, kept

@@ -33,6 +33,11 @@ class Node(NamedTuple):
     actions: Nest = ()
 
 
+def predictions_of(node: Node) -> tuple[Any, ...]:
+    """The fields that the tree's kernels read."""
+    return node.prior_logits, node.value, node.reward, node.legal, node.terminated, node.player
+
+
 def check_node(node: Node, root: Node, name: str) -> None:
     """Check a node's shapes against the root's, as a copy into the tree would broadcast."""
     if not isinstance(node, Node):

@@ -13,7 +13,7 @@ from torch import Tensor
 from alfcore import nest
 from alfcore.nest import Nest
 from alfcore.nest.structure import packer
-from alfcore.search.node import Node, check_node
+from alfcore.search.node import Node, check_node, predictions_of
 
 # For each field of a node from prior_logits to player: the kernels' dtype, and the default.
 _DTYPES = np.float64, np.float64, np.float64, np.bool_, np.bool_, np.int64
@@ -42,7 +42,8 @@ class NodeStore:
         """Set node `index` of every tree. The model's first node is checked, and stands for all."""
         if index == 1:
             check_node(node, self._root, "model's node")
-        for array, given, default in zip(self.predictions, node[1:7], _DEFAULTS, strict=True):
+        fields = zip(self.predictions, predictions_of(node), _DEFAULTS, strict=True)
+        for array, given, default in fields:
             array[...] = given.numpy(force=True) if isinstance(given, Tensor) else default
         self.states.write(index, node.state)
         if self.actions.blocks:

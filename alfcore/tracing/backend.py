@@ -117,7 +117,7 @@ class Graph:
                 copies[-1].meta["val"] = node.meta["val"]
         output.args = (tuple(copies),)
         graph.set_codegen(torch.fx.graph.CodeGen())
-        graph.eliminate_dead_code()
+        graph.eliminate_dead_code(lambda node: node.is_impure() or bool(unstable.written_by(node)))
         used = [position for position, node in enumerate(placeholders) if node.users]
         for node in placeholders:
             node.meta.clear()  # or Inductor would prefer these to the examples that it is given

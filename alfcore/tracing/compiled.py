@@ -19,7 +19,7 @@ from alfcore.specs.distribution_spec import flatten_params, map_params
 from alfcore.steps.experience import is_eager
 from alfcore.tracing import backend
 from alfcore.tracing.audit import UnfaithfulError, audit, rehearse, tensors_in
-from alfcore.tracing.native import Binding
+from alfcore.tracing.native import Binding, Stack
 from alfcore.tracing.trace import BoundCall, Trace, form_of
 from alfcore.tracing.watch import Watch
 
@@ -131,7 +131,7 @@ class Compiled:
             return self._latest(row)
         return self(argument)
 
-    def over_rows(self, stacks: list[Tensor], into: list[Tensor]) -> Binding | None:
+    def over_rows(self, stacks: list[Tensor], into: list[Stack]) -> Binding | None:
         """For a function of plain tensors: a quick call on one row of each stack, if there is one.
 
         It takes the number of the row, and writes the results to that row of the stacks `into`.

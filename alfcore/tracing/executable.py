@@ -30,7 +30,7 @@ class Executable:
         return outputs
 
     def bind(
-        self, inputs: list[Tensor], stacks: Sequence[Tensor] = (), into: list[Tensor] | None = None
+        self, inputs: list[Tensor], stacks: Sequence[Tensor] = (), into: Sequence[native.Stack] = ()
     ) -> native.Binding | None:
         """The kernel on `[*a row of each stack, *inputs]`, if it can read them where they are.
 

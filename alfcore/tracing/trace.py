@@ -75,7 +75,10 @@ class Trace:
         return self.packed(self.executable(tensors + self._graph.captured), tensors)
 
     def bind(
-        self, tensors: list[Tensor], stacks: Sequence[Tensor] = (), into: list[Tensor] | None = None
+        self,
+        tensors: list[Tensor],
+        stacks: Sequence[Tensor] = (),
+        into: Sequence[native.Stack] = (),
     ) -> native.Binding | None:
         """As `Executable.bind`, unless an argument is also a result."""
         if any(isinstance(known, _Argument) for known in self._known.values()):

@@ -1,13 +1,13 @@
 """A step that is applied row by row, with all that it reads and gives in `[T, ...]` stacks."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Container
 from functools import cached_property
 
 import torch
 from torch import Tensor
 
 from alfcore.tracing.compiled import Compiled
-from alfcore.tracing.native import Binding
+from alfcore.tracing.native import Binding, Stack
 
 
 class Unroll:
@@ -21,9 +21,11 @@ class Unroll:
         inputs: Stacks of `length` rows. A row need not be filled until its step is taken.
         length: The number of rows.
         like: Stacks like `outputs`, from an earlier unroll. Otherwise the first step shows them.
+        forgets: The positions of the state's tensors whose past is not wanted.
 
     Attributes:
         states: For each tensor of the state, `[length + 1, ...]`: what each row starts from.
+            One that is forgotten has two rows, which take turns.
         outputs: For each of the other results, `[length, ...]`.
     """
 
@@ -34,9 +36,12 @@ class Unroll:
         inputs: list[Tensor],
         length: int,
         like: list[Tensor] | None = None,
+        forgets: Container[int] = (),
     ) -> None:
         self._step, self._inputs, self._length = step, inputs, length
-        self.states = [_stack_for(leaf, length + 1) for leaf in state]
+        self.states = [
+            _stack_for(x, 2 if n in forgets else length + 1) for n, x in enumerate(state)
+        ]
         for stack, leaf in zip(self.states, state, strict=True):
             stack[0] = leaf
         self.outputs = [_stack_for(stack[0], length) for stack in like or ()]
@@ -59,23 +64,27 @@ class Unroll:
 
     def state_at(self, row: int) -> list[Tensor]:
         """A copy of the state that a row starts from."""
-        return [stack[row].clone() for stack in self.states]
+        return [leaf.clone() for leaf in self._state(row)]
 
     @cached_property
     def _input_rows(self) -> list[tuple[Tensor, ...]]:
         """Taking a stack apart at once costs a fraction of indexing each row."""
         return [stack.unbind() for stack in self._inputs]
 
+    def _state(self, row: int) -> list[Tensor]:
+        return [stack[row % stack.shape[0]] for stack in self.states]
+
     def _bind(self) -> Binding | None:
         if self.outputs and isinstance(self._step, Compiled) and self._step.enabled:
-            into = [*(stack[1:] for stack in self.states), *self.outputs]
+            into = [*(Stack(stack, ahead=1) for stack in self.states), *map(Stack, self.outputs)]
             self._binding = self._step.over_rows([*self.states, *self._inputs], into)
         return self._binding
 
     def _take_unbound(self, row: int) -> None:
-        results = self._step(*(x[row] for x in self.states), *(x[row] for x in self._input_rows))
+        results = self._step(*self._state(row), *(x[row] for x in self._input_rows))
         state, outputs = results[: len(self.states)], results[len(self.states) :]
-        self.outputs = self.outputs or [_stack_for(leaf, self._length) for leaf in outputs]
+        if row == 0:
+            self.outputs = [_stack_for(leaf, self._length) for leaf in outputs]
         _put(self.states, row + 1, state)
         _put(self.outputs, row, outputs)
 
@@ -91,4 +100,4 @@ def _put(stacks: list[Tensor], row: int, leaves: list[Tensor]) -> None:
         if leaf.shape != stack.shape[1:]:
             shapes = f"{tuple(stack.shape[1:])} to {tuple(leaf.shape)}"
             raise ValueError(f"A step's results must keep their shapes, but went from {shapes}.")
-        stack.select(0, row).copy_(leaf)
+        stack.select(0, row % stack.shape[0]).copy_(leaf)

@@ -79,6 +79,13 @@ class Watch:
         return [place for place, before in pairs if place.differs_from(before)]
 
 
+def may_run_users_code(roots: Iterable[Any]) -> bool:
+    """Whether the roots can reach a function of the user's, other than a layer's `forward`."""
+    search = _Search(includes_tensors=False)
+    search.from_roots(list(roots))
+    return bool(search.users_functions - _ALWAYS_CALLED)
+
+
 def _are_equal(one: Any, other: Any) -> bool:
     """Items that are the same object count as equal unseen. Others, such as arrays, may object."""
     try:
@@ -92,6 +99,7 @@ class _Search:
         self._includes_tensors = includes_tensors
         self._mentions = collections.defaultdict(set, {"": set(_ALWAYS_CALLED)})
         """By a class's name, or "" for any object, the attributes that code reads."""
+        self.users_functions: set[str] = set()
 
     def from_roots(self, roots: list[Any]) -> list[Place]:
         known, found, seen = self._count_mentions(), [], {}
@@ -160,6 +168,8 @@ class _Search:
         is_method = owner.isidentifier() and package in ("alfcore", *_LIBRARIES)
         self._mentions[owner if is_method else ""] |= own
         self._mentions[""] |= names
+        if package not in ("alfcore", *_LIBRARIES):
+            self.users_functions.add(function.__name__)
         if package in _LIBRARIES:
             yield function.__name__, getattr(function, "__wrapped__", None)
             return

@@ -46,7 +46,7 @@ class FeedContext:
         data_share: The share of a batch that comes from the dataset, unless the source says.
         env: The environment that is trained in, if the learner has been told.
         preprocess_rollout: `preprocess` as a graph of its own, for a feed that calls it apart from
-            the updates. It runs eagerly unless the run is compiled and it proves to be pure.
+            the updates. It is None in an eager run, and where that may run the user's code.
     """
 
     preprocess: Callable[[Experience], Experience] | None

@@ -57,9 +57,8 @@ def _window_grid(height: int, width: int, window: int) -> tuple[NDArray[Any], ND
     wanted = torch.arange(0, height - 1, window).repeat_interleave(width)
     # A short last window starts earlier, and skips the rows that the one before has.
     starts = wanted.clamp_max(height - 1 - window)
-    places = (starts + torch.arange(window + 1)[:, None]) * width + torch.arange(
-        len(starts)
-    ) % width
+    rows, columns = starts + torch.arange(window + 1)[:, None], torch.arange(len(starts)) % width
+    places = rows * width + columns
     is_trained = valid_mask(torch.full_like(places, StepType.MID), skip=wanted - starts)
     return places.T.contiguous().numpy(), is_trained.T.contiguous().numpy()
 

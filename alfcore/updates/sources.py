@@ -80,8 +80,9 @@ class Rollout(Source):
 
     def batches(self, experience: Experience, random: np.random.Generator) -> Iterator[Windows]:
         """Each epoch, every valid transition once, in batches of one shape and even size."""
-        for block in self._blocks(experience, random, epochs_at_once=1):
-            yield from map(Windows, *block)
+        # An epoch is shuffled only when its turn comes, as a phase may stop before that.
+        for epoch in self._blocks(experience, random, epochs_at_once=1):
+            yield from map(Windows, epoch.places, epoch.valid)
 
     def _blocks(
         self, experience: Experience, random: np.random.Generator, epochs_at_once: int

@@ -1,5 +1,6 @@
 """Calls that stay bound to their tensors, against plain Python loops."""
 
+import itertools
 from functools import partial
 
 import pytest
@@ -11,7 +12,7 @@ from alfcore.algorithms import DQN, PPO, SAC
 from alfcore.specs import distributions_to_params
 from alfcore.tracing import Compiled, Unroll
 from alfcore.tracing.native import Binding
-from alfcore.training import Collector
+from alfcore.training import Collector, CompileWarning
 from tests.toys import assert_same_weights, build, small_ppo, trained
 
 pytestmark = pytest.mark.compiles
@@ -70,11 +71,12 @@ def test_an_unroll_is_the_loop_with_the_same_noise(step):
 
     torch.manual_seed(0)
     graph = compiled(step)
-    first = Unroll(graph, states[0], [], 5)
+    first = Unroll(graph, states[0], [], 5, forgets=[0])
     first.take_all()
-    second = Unroll(graph, first.state_at(5), [], 7, first.outputs)
+    second = Unroll(graph, first.state_at(5), [], 7, first.outputs, forgets=[0])
     second.take_all()
     assert graph.enabled
+    assert [len(stack) for stack in second.states] == [2, 8]
     assert torch.rand(()) == next_draw
     torch.testing.assert_close(torch.cat([*first.outputs, *second.outputs]), torch.stack(outputs))
     torch.testing.assert_close(second.state_at(7), states[12])
@@ -174,18 +176,42 @@ def test_a_loss_that_is_not_finite_stops_a_block_before_its_update():
     assert agent.updates == 10
 
 
-def test_preprocessing_is_compiled_if_it_is_pure_and_else_runs_eagerly_without_a_warning():
+def test_preprocessing_is_compiled_unless_it_runs_the_users_code():
+    counter = itertools.count()  # which no trace can see
+
     class Counting(PPO):
-        rollouts = 0
+        def advantage(self, steps, value):
+            next(counter)
+            return super().advantage(steps, value)
 
-        def preprocess_experience(self, experience):
-            self.rollouts += 1
-            return super().preprocess_experience(experience)
+    class OtherLoss(PPO):
+        def policy_loss(self, experience, policy):
+            return super().policy_loss(experience, policy)
 
-    pure, counting = (
-        trained(make=partial(build, kind, unroll_length=8), compile=True)
-        for kind in (PPO, Counting)
-    )
-    assert [run.learner.preprocessing[0].enabled for run in (pure, counting)] == [True, False]
-    assert counting.algorithm.rollouts == counting.learner.iterations > 3
+    makes = (partial(build, kind, unroll_length=8) for kind in (OtherLoss, Counting))
+    pure, counting = (trained(make=make, compile=True) for make in makes)
+    assert [graph.enabled for graph in pure.learner.preprocessing] == [True]
+    assert next(counter) == counting.learner.iterations > 3
     assert_same_weights(pure, counting, 1e-4)
+
+
+class Optimistic(torch.optim.Optimizer):
+    """Keeps the very tensor of the last gradient."""
+
+    def __init__(self, parameters, lr):
+        super().__init__(parameters, {"lr": lr})
+
+    def step(self):
+        [group] = self.param_groups
+        for parameter in group["params"]:
+            state = self.state[parameter]
+            parameter.data -= group["lr"] * (2 * parameter.grad - state.get("last", 0))
+            state["last"] = parameter.grad
+
+
+def test_an_eager_rule_may_keep_the_gradients_of_a_compiled_step():
+    make = partial(small_ppo, optimizer=Optimistic, learning_rate=0.02, max_grad_norm=None)
+    with pytest.warns(CompileWarning, match="The update after"):
+        mixed = trained(make=make, compile=True)
+    assert list(mixed.compiled.values()) == [True, True, False]
+    assert_same_weights(mixed, trained(make=make), 1e-5)

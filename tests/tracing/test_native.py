@@ -93,6 +93,17 @@ def test_exp_and_tanh_are_right_to_the_last_bits():
         assert (ours / exact - 1).abs().max() < 3e-7
 
 
+def test_exp_reaches_the_smallest_floats():
+    x = torch.tensor([-87.0, -95.0, -103.0, -105.0, -1e9])
+    assert_as_torch(lambda x: [x.exp().log()], x, tolerance=1e-3)
+
+
+def test_a_long_sum_does_not_drift():
+    x = torch.full((2**20, 2), 0.1)
+    for mean in compiled(lambda x: [x.mean(), x.mean(0)], x)(x):
+        assert (mean - 0.1).abs().max() < 1e-7
+
+
 def test_lerp_gives_its_ends_exactly():
     start, end = torch.randn(100), 1e-3 * torch.randn(100)
     run = compiled(lambda a, b, w: [a.lerp(b, w)], start, end, torch.ones(()))
@@ -230,6 +241,15 @@ def test_writes_happen_in_their_order():
     assert_as_torch(writes, torch.randn(3, 20), torch.randn(20), torch.randn(20, 20))
 
 
+def test_an_index_may_be_a_clone_of_what_it_writes_to():
+    def permuted(a, b):
+        a[a.clone()] = torch.full_like(a, 3)
+        b.scatter_(0, b.clone(), torch.arange(4))
+        return []
+
+    assert_as_torch(permuted, torch.tensor([1, 2, 3, 0]), torch.tensor([2, 0, 3, 1]))
+
+
 def test_a_gradient_through_a_write_to_a_view():
     def written(x):
         y = x * 2
@@ -302,6 +322,24 @@ def test_what_has_no_formula_is_left_to_torch(left_to_torch):
     inputs = torch.randn(4, 2, 6, 6), torch.randn(3, 2, 3, 3, requires_grad=True)
     assert_as_torch(with_gradients(foreign), *inputs, torch.zeros(3), torch.ones(3), tolerance=1e-2)
     assert {"convolution", "convolution_backward", "sort"} <= set(left_to_torch)
+
+
+def test_forms_that_a_formula_does_not_cover_are_left_to_torch():
+    def unusual(x, counts):
+        mean, variance = torch.zeros(4), torch.ones(4)
+        F.batch_norm(x, mean, variance, training=True)
+        product = torch.fft.rfft(x) * torch.fft.rfft(x + 1).conj()
+        return [
+            5 % x,
+            7 // counts,
+            7.0 // x,
+            7 % counts,
+            mean + variance,
+            product,
+            product.conj().imag,
+        ]
+
+    assert_as_torch(unusual, torch.randn(3, 4), torch.arange(1, 5))
 
 
 def test_every_formula_is_for_an_operation_that_torch_has():

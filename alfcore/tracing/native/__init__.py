@@ -5,8 +5,8 @@
 loop from `loops`. What has no formula is left to torch, which `program` calls in between.
 """
 
-from alfcore.tracing.native.binding import Binding
+from alfcore.tracing.native.binding import Binding, Stack
 from alfcore.tracing.native.lowering import lower
 from alfcore.tracing.native.program import Program
 
-__all__ = ["Binding", "Program", "lower"]
+__all__ = ["Binding", "Program", "Stack", "lower"]

@@ -2,7 +2,7 @@
 
 import array
 import ctypes
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -10,8 +10,20 @@ from torch import Tensor
 if TYPE_CHECKING:
     from alfcore.tracing.native.program import Program
 
+_FIELDS = 4
 DONE, OUT_OF_RANGE = 0, -1
 """What the C++ function returns, unless it is the number of a call that it needs of torch."""
+
+
+class Stack(NamedTuple):
+    """A tensor of which a call sees only one row. If it has just two, those take turns."""
+
+    tensor: Tensor
+    ahead: int = 0
+    """The row that a call sees, less the one that it names."""
+
+    def row(self, named: int) -> Tensor:
+        return self.tensor[(named + self.ahead) % len(self.tensor)]
 
 
 class Binding:
@@ -21,10 +33,10 @@ class Binding:
         self._program, self._tensors, self.outputs = program, tensors, outputs
         self._kept: list[Any] = list(map(Tensor.untyped_storage, tensors))
         """The memory stays, even if a tensor is given other `data`."""
-        self._table = array.array("Q", bytes(16 * len(tensors)))
-        """For each slot, its address and the bytes from one row to the next."""
-        self._table[::2] = self._addresses()
-        self._stacks: set[int] = set()
+        self._table = _entry(0) * len(tensors)
+        """The `Slot`s of `prelude.h`, one after another."""
+        self._table[::_FIELDS] = self._addresses()
+        self._stacks: dict[int, Stack] = {}
         self._pointer = ctypes.c_void_p(self._table.buffer_info()[0])
 
     def __call__(self, row: int = 0) -> None:
@@ -43,11 +55,10 @@ class Binding:
             return
         # One draw gives the numbers that many small ones would, in the same order.
         noise = torch.empty(len(rows), sum(program.uniform_sizes.values()), dtype=torch.float32)
-        table, row_bytes = array.array("Q", self._table), 4 * noise.shape[1]
-        address = noise.uniform_().data_ptr() - rows.start * row_bytes
+        table, start = self._table[:], noise.uniform_().data_ptr()
         for slot, size in program.uniform_sizes.items():
-            table[2 * slot], table[2 * slot + 1] = address % 2**64, row_bytes
-            address += 4 * size
+            table[_place(slot)] = _entry(start, noise.nbytes // len(rows), ahead=-rows.start)
+            start += size * noise.itemsize
         with program.lock:
             pointer = ctypes.c_void_p(table.buffer_info()[0])
             _require_in_range(program.library.run_rows(pointer, rows.start, rows.stop))
@@ -55,21 +66,35 @@ class Binding:
     @property
     def is_current(self) -> bool:
         """Whether each tensor still lies where it did."""
-        return self._table[::2] == self._addresses()
+        return self._table[::_FIELDS] == self._addresses()
 
-    def replace(self, slot: int, tensor: Tensor, is_stack: bool = False) -> None:
-        """Fill a slot. Of a stack, the program sees only the row that a call names."""
+    def go_by_rows(self, slot: int, stack: Stack) -> None:
+        tensor, self._stacks[slot] = stack.tensor, stack
+        row_bytes, row_mask = tensor.stride(0) * tensor.itemsize, 1 if len(tensor) == 2 else -1
+        self._table[_place(slot)] = _entry(tensor.data_ptr(), row_bytes, stack.ahead, row_mask)
+
+    def replace(self, slot: int, tensor: Tensor) -> None:
+        """Put a tensor of the same layout in a slot."""
         self._tensors[slot] = self._kept[slot] = tensor
-        self._table[2 * slot] = tensor.data_ptr()
-        if is_stack:
-            self._table[2 * slot + 1] = tensor.stride(0) * tensor.itemsize
-            self._stacks.add(slot)
+        self._table[_FIELDS * slot] = tensor.data_ptr()
+        if slot in self._stacks:
+            self._stacks[slot] = Stack(tensor, self._stacks[slot].ahead)
 
     def tensor(self, slot: int, row: int) -> Tensor:
-        return self._tensors[slot][row] if slot in self._stacks else self._tensors[slot]
+        return self._stacks[slot].row(row) if slot in self._stacks else self._tensors[slot]
 
     def _addresses(self) -> "array.array[int]":
-        return array.array("Q", map(Tensor.data_ptr, self._tensors))
+        return array.array("q", map(Tensor.data_ptr, self._tensors))
+
+
+def _entry(
+    start: int, row_bytes: int = 0, ahead: int = 0, row_mask: int = -1
+) -> "array.array[int]":
+    return array.array("q", [start, row_bytes, ahead, row_mask])
+
+
+def _place(slot: int) -> slice:
+    return slice(_FIELDS * slot, _FIELDS * (slot + 1))
 
 
 def _require_in_range(outcome: int) -> None:

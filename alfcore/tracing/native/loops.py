@@ -50,7 +50,10 @@ def loop_nest(target: Value, value: Value, combine: str, threads: int) -> tuple[
     lines = [*statements.lines, join(place, result)]
     if inner.size == 1:
         return "\n".join(["const Index i0 = 0;", *lines]), buffers
-    if not repeats(inner):
+    has_threads = threads > 1 and target.numel >= _WORTH_THREADS and not repeats(axes[0])
+    if has_threads and not outer:
+        lines = ["#pragma omp parallel for simd", heads[-1], "{", *lines, "}"]
+    elif not repeats(inner):
         lines = [*_vectorised(inner), heads[-1], "{", *lines, "}"]
     elif target.is_stored and combine == "sum":
         lines = [f"{c_type(target.dtype)} total = 0;", *_vectorised(inner, "reduction(+: total)")]
@@ -58,10 +61,8 @@ def loop_nest(target: Value, value: Value, combine: str, threads: int) -> tuple[
         lines += ["{", f"const Index i{len(outer)} = 0;", join(place, "total"), "}"]
     else:
         lines = [heads[-1], "{", *lines, "}"]
-    lines = [*heads[:-1], "{", *lines, "}"] if outer else lines
-    if threads > 1 and target.numel >= _WORTH_THREADS and not repeats(axes[0]):
-        simd = "" if outer else lines.pop(0).removeprefix("#pragma omp")
-        lines.insert(0, f"#pragma omp parallel for{simd}")
+    if outer:
+        lines = ["#pragma omp parallel for" if has_threads else "", *heads[:-1], "{", *lines, "}"]
     return "\n".join(lines), buffers
 
 
@@ -89,8 +90,8 @@ def _axes(shape: Sequence[int], layouts: list[Layout], written: int) -> list[Axi
         scattered = sum(stride > 1 for stride in axis.strides)
         return (1 + _LANES * scattered / 2) / min(axis.size, _LANES)
 
-    axes.append(axes.pop(min(reversed(range(len(axes))), key=lambda n: cost_as_innermost(axes[n]))))
-    return axes
+    innermost = min(reversed(axes), key=cost_as_innermost)
+    return [*(axis for axis in axes if axis is not innermost), innermost]
 
 
 class _Statements:

@@ -3,6 +3,7 @@
 import contextlib
 import operator
 from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from typing import Any, cast
 
 import torch
@@ -21,6 +22,7 @@ from alfcore.tracing.native.values import C_TYPES, Buffer, Layout, Value
 _CHEAP, _UNWIELDY = 1, 100
 _CONVOLUTIONS = {"convolution", "convolution_backward"}
 _VIEWS_OF_MEMORY = {"as_strided", "view_as_complex", "view_as_real"}
+_VIEWS_WITH_A_SIGN = {"_conj", "_neg_view"}  # no layout expresses them, so torch makes a copy
 _UNMARKED_VIEWS = {"_unsafe_view", "unsafe_split", "unsafe_split_with_sizes"}
 _IN_PLACE_VIEWS = {"as_strided_", "squeeze_", "t_", "transpose_", "unsqueeze_", "detach_"}
 
@@ -97,7 +99,9 @@ class _Lowering:
             raise NotImplementedError
         if name in WRITES:
             target = args[0] if in_place else self.schedule.copy(args[0])
-            WRITES[name](self.schedule, target, *args[1:], **kwargs)
+            # An index may be a lazy clone of the target.
+            others = map_aggregate(args[1:], partial(self._apart_from, [target.buffer]))
+            WRITES[name](self.schedule, target, *others, **kwargs)
             return target
         if name in OPERATIONS:
             result = OPERATIONS[name](self.schedule, like, *args, **kwargs)
@@ -119,7 +123,7 @@ class _Lowering:
 
         given = {read: self._argument(read, node) for read in node.all_input_nodes}
         buffers = [value.buffer for value in given.values()]
-        self._store_readers_of(buffers, node)  # batch norm writes without declaring it
+        self._store_readers_of(buffers, node)  # in case it writes without declaring it
         source, operation = _source(node), cast(Callable[..., Any], node.target)
         results = None if source else nest.map_structure(blank_for, self._blanks[node])
         call = TorchCall(operation, *_arguments(node, given), nest.flatten(results), buffers)
@@ -152,15 +156,15 @@ class _Lowering:
 
     def _store_readers_of(self, buffers: list[Buffer], writer: Node) -> None:
         """Compute the lazy values that read these buffers, before a write changes them."""
-
-        def kept(value: Any) -> Any:
-            is_at_risk = isinstance(value, Value) and not value.buffers.isdisjoint(buffers)
-            return self.schedule.copy(value) if is_at_risk else value
-
         for node, value in self._values.items() if buffers else ():
             is_read_later = any(user > writer for user in node.users)
             if is_read_later and _owner(node) not in self._pinned:
-                self._values[node] = map_aggregate(value, kept)
+                self._values[node] = map_aggregate(value, partial(self._apart_from, buffers))
+
+    def _apart_from(self, buffers: list[Buffer], value: Any) -> Any:
+        """A copy if it is a value that reads one of the buffers."""
+        is_at_risk = isinstance(value, Value) and not value.buffers.isdisjoint(buffers)
+        return self.schedule.copy(value) if is_at_risk else value
 
     def _hand_out(self, results: list[Value]) -> None:
         """Give each result a buffer of its own, which may be the one that it already fills."""
@@ -236,7 +240,8 @@ def _name(node: Node) -> str:
 def _is_view(node: Node) -> bool:
     if node.target is operator.getitem:
         return _is_view(node.args[0])  # type: ignore[arg-type]
-    name = _name(node)
+    if (name := _name(node)) in _VIEWS_WITH_A_SIGN:
+        return False
     return name in _UNMARKED_VIEWS | _IN_PLACE_VIEWS or getattr(node.target, "is_view", False)
 
 

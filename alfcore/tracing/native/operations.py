@@ -18,6 +18,8 @@ from alfcore.tracing.native.schedule import Draw, Schedule
 from alfcore.tracing.native.values import Layout, Value, constant, predicate, where
 
 Dims = int | Sequence[int] | None
+_LONG_SUM = 2**14
+"""Over more terms than this, a running sum in float32 would drift."""
 
 
 def _filled(number: Any, like: Tensor) -> Value:
@@ -94,6 +96,8 @@ def _reduced(schedule: Schedule, combine: str, x: Value, dim: Dims) -> Value:
         shape[each] = 1
     if tuple(shape) == x.shape:
         return x
+    if combine == "sum" and x.dtype == torch.float32 and x.numel > _LONG_SUM * math.prod(shape):
+        return _reduced(schedule, combine, x.to(torch.float64), dim).to(x.dtype)
     result = schedule.copy(constant(_neutral(combine, x.dtype), x.dtype, shape))
     schedule.write(result.expand(x.shape), x, combine)
     return result

@@ -79,7 +79,9 @@ def _div(a: Value, b: Value | float, rounding_mode: str | None = None) -> Value:
     return a / b
 
 
-def _remainder(a: Value, b: Any) -> Value:
+def _remainder(a: Any, b: Any) -> Value:
+    if not isinstance(a, Value):
+        raise NotImplementedError
     if a.dtype.is_floating_point:
         rest = _from_library("fmod", a, b)
     elif isinstance(b, int) and b > 0:  # a divisor of 0 would end the process
@@ -89,8 +91,8 @@ def _remainder(a: Value, b: Any) -> Value:
     return formula("({0} != 0) & (({0} < 0) != ({1} < 0)) ? {0} + {1} : {0}", rest, b)
 
 
-def _floor_divide(a: Value, b: Value | int) -> Value:
-    if a.dtype.is_floating_point:
+def _floor_divide(a: Value | int, b: Value | int) -> Value:
+    if not isinstance(a, Value) or a.dtype.is_floating_point:
         raise NotImplementedError
     return (a - _remainder(a, b)) / b
 

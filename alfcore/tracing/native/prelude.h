@@ -9,8 +9,10 @@ typedef long long Index;
 struct Slot {
   char* start;
   Index row_bytes;  // 0 unless the tensor is a stack, of which each call takes one row
+  Index ahead;      // 1 if that is the row after the one that the call names
+  Index row_mask;   // 1 if the stack has two rows, which take turns; else all bits
 
-  char* at(int row) const { return start + row * row_bytes; }
+  char* at(int row) const { return start + ((row + ahead) & row_mask) * row_bytes; }
 };
 
 template <int BYTES> struct Opaque { char bytes[BYTES]; };  // a dtype that is only copied
@@ -39,8 +41,9 @@ template <class To, class From> INLINE To bits_as(From from) {
 
 struct Exponential { float half_power, rest; };  // exp(x) = 2 half_power (1 + rest)
 
-// With x = n log 2 + r, the power is 2^n, and the rest is the Taylor series of exp(r) - 1.
-INLINE Exponential split_exponential(float x) {
+// With x = n log 2 + r, the power is 2^n, and the rest is the Taylor series of exp(r) - 1. The
+// power comes doubled `doublings` times, for where it would be too small for a float.
+INLINE Exponential split_exponential(float x, unsigned doublings = 0) {
   const float rounder = 12582912.f;  // 1.5 * 2^23: adding it leaves an integer in the lowest bits
   const float shifted = multiply_add(x, 1.44269504f, rounder), n = shifted - rounder;
   const float r = multiply_add(n, 2.12194440e-4f, multiply_add(n, -0.693359375f, x));
@@ -49,14 +52,15 @@ INLINE Exponential split_exponential(float x) {
   series = multiply_add(series, r, 1.f / 24);
   series = multiply_add(series, r, 1.f / 6);
   series = multiply_add(series, r, 1.f / 2);
-  const unsigned exponent = (bits_as<unsigned>(shifted) + 126) << 23;
+  const unsigned exponent = (bits_as<unsigned>(shifted) + 126 + doublings) << 23;
   return {bits_as<float>(exponent), multiply_add(series * r, r, r)};
 }
 
 INLINE float exp_of(float x) {
-  const float lowest = -86.9f, highest = 89.f;  // beyond these, exp is 0 and infinity
-  const Exponential e = split_exponential(x < lowest ? lowest : x > highest ? highest : x);
-  return x < lowest ? 0.f : e.half_power * multiply_add(2.f, e.rest, 2.f);
+  const bool is_zero = x < -104.f, is_tiny = x < -80.f;
+  const Exponential e = split_exponential(is_zero ? 0.f : x > 89.f ? 89.f : x, is_tiny ? 64 : 0);
+  const float undoubled = is_zero ? 0.f : is_tiny ? 0x1p-64f : 1.f;
+  return e.half_power * multiply_add(2.f, e.rest, 2.f) * undoubled;
 }
 
 INLINE float tanh_of(float x) {

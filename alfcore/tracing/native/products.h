@@ -12,7 +12,7 @@ enum { LANES = 4, VECTORS = 4 };
 #else
 enum { LANES = 4, VECTORS = 2 };
 #endif
-enum { ROWS = 6, WIDTH = LANES * VECTORS, DEPTH = 8192 / WIDTH, PADDING = 16 };
+enum { ROWS = 6, WIDTH = LANES * VECTORS, DEPTH = 8192 / WIDTH };
 
 typedef float Vector __attribute__((vector_size(4 * LANES), aligned(4)));
 
@@ -86,13 +86,12 @@ static void strip(Matrices left, Matrices right, Matrices out, Index rows, Index
   }
 }
 
-// The rows of `out` are padded to a multiple of PADDING. Threads do not change the result.
+// The rows of `out` are padded to whole vectors. Threads do not change the result.
 extern "C" void product(float* a, float* b, float* c, const Index* form) {
   const Index batches = form[0], rows = form[1], depth = form[2], columns = form[3], threads = form[4];
   const Matrices left{a + form[5], form[6], form[7], form[8]};
   const Matrices right{b + form[9], form[10], form[11], form[12]};
-  const Index padded = (columns + PADDING - 1) / PADDING * PADDING;
-  const Matrices out{c, rows * padded, padded, 1};
+  const Matrices out{c, rows * form[13], form[13], 1};
   const Index panels = (columns + WIDTH - 1) / WIDTH;
   const Index shares = batches * panels % threads ? threads : 1, share = (rows + shares - 1) / shares;
   const auto run = [&](Index task) {

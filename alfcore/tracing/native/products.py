@@ -58,6 +58,7 @@ def _call_kernel(schedule: Schedule, left: Value, right: Value) -> Value:
     form = [math.prod(batch), rows, depth, columns, threads]
     for matrix in (left, right):
         form += [matrix.layout.offset, *(0, *matrix.layout.strides)[-3:]]
+    form.append(_padded(columns))
     body = (
         f"static const Index form[] = {{{', '.join(map(str, form))}}};\nproduct(b0, b1, b2, form);"
     )

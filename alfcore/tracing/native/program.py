@@ -3,7 +3,7 @@
 import ctypes
 import functools
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from functools import partial
 from pathlib import Path
@@ -15,7 +15,7 @@ from torch.fx.node import map_aggregate
 
 from alfcore.tracing import kernels
 from alfcore.tracing.native.arena import Arena
-from alfcore.tracing.native.binding import DONE, OUT_OF_RANGE, Binding
+from alfcore.tracing.native.binding import DONE, OUT_OF_RANGE, Binding, Stack
 from alfcore.tracing.native.schedule import Draw, Kernel, Schedule, TorchCall
 from alfcore.tracing.native.values import Buffer, Value
 
@@ -83,15 +83,16 @@ class Program:
         return outputs
 
     def bind(
-        self, inputs: list[Tensor], stacks: list[Tensor], into: list[Tensor] | None
+        self, inputs: list[Tensor], stacks: list[Tensor], into: Sequence[Stack]
     ) -> Binding | None:
         """On a row of each stack and then `inputs`. None if the results do not fit `into`."""
-        if into and [(stack.shape[1:], stack.dtype) for stack in into] != self._forms:
+        outputs = [stack.tensor for stack in into] or self._blank_outputs()
+        if into and [(output.shape[1:], output.dtype) for output in outputs] != self._forms:
             return None
-        outputs, given = into or self._blank_outputs(), len(stacks) + len(inputs)
         binding = Binding(self, [*stacks, *inputs, *outputs, *self._own], outputs)
-        for slot, stack in (*enumerate(stacks), *enumerate(into or (), given)):
-            binding.replace(slot, stack, is_stack=True)
+        first_output = len(stacks) + len(inputs)
+        for slot, stack in (*enumerate(map(Stack, stacks)), *enumerate(into, first_output)):
+            binding.go_by_rows(slot, stack)
         return binding
 
     def _blank_outputs(self) -> list[Tensor]:
@@ -187,5 +188,6 @@ def _laid_out(tensor: Tensor, expected: Value) -> Tensor:
     shape, strides, _ = expected.layout
     if (tensor.shape, tensor.dtype) != (shape, expected.dtype):
         raise RuntimeError(f"torch traced a result as {expected.dtype} {shape}, but gave another.")
+    tensor = tensor.resolve_conj().resolve_neg()
     is_laid_out = tensor.stride() == strides
     return tensor if is_laid_out else tensor.new_empty_strided(shape, strides).copy_(tensor)

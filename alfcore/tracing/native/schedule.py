@@ -87,9 +87,11 @@ class Schedule:
 
 
 def _natural_layout(value: Value) -> Layout:
-    layouts = (part for part in value.parts() if isinstance(part, Layout))
-    whole = (each for each in layouts if all(s or n == 1 for n, s in zip(*each[:2], strict=True)))
-    return next(whole, Layout.dense(value.shape)).without_gaps()
+    """That of the first thing that it reads without broadcasting."""
+    for part in value.parts():
+        if isinstance(part, Layout) and not part.is_broadcast:
+            return part.without_gaps()
+    return Layout.dense(value.shape)
 
 
 def _reads_other_places(value: Value, target: Value) -> bool:

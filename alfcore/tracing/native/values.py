@@ -37,13 +37,19 @@ class Layout(NamedTuple):
     def dense(cls, shape: Sequence[int]) -> "Layout":
         return cls.of(torch.empty(tuple(shape), device="meta"))
 
+    @property
+    def is_broadcast(self) -> bool:
+        axes = zip(self.shape, self.strides, strict=True)
+        return any(size > 1 and not stride for size, stride in axes)
+
     def without_gaps(self) -> "Layout":
         """That of a copy, whose dimensions lie in the same order."""
         return Layout.of(self.blank().clone())
 
     def blank(self, dtype: torch.dtype = torch.float32) -> Tensor:
         """A tensor without data, on which torch's own views work out their layouts."""
-        return torch.empty(2**48, dtype=dtype, device="meta").as_strided(*self)
+        unbounded = 2**48  # torch checks that a layout fits its memory
+        return torch.empty(unbounded, dtype=dtype, device="meta").as_strided(*self)
 
 
 @dataclass(eq=False)

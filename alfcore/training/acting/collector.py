@@ -98,7 +98,7 @@ class Collector:
             is_off_policy = all(phase.source.replay for phase in self.algorithm.phases())
             slack = REPLAY_SLACK if is_off_policy else 0
             self._backlog = Backlog(self.env.batch_size, slack, self._device)
-        self._pack_given = params_packer(self._given())
+        self._pack_given, self._pack_state = map(params_packer, (self._given(), self._state))
 
     def collect(self, unroll_length: int, *, randomly: bool = False) -> Experience:
         """Step each row `unroll_length` times, and return `[unroll_length + 1, B]`.
@@ -203,11 +203,11 @@ class Collector:
     def _act_once(self, act: Callable[..., Any]) -> tuple[tuple[Nest, Nest], list[Tensor]]:
         """The action and the next state; and the row to store, flat so that no step repacks it."""
         given = flatten_params(self._given())
-        results = act(*given)
-        carried = len(given if self._functional else flatten_params(self._state))
-        state, _, _ = self._pack_given(iter([*results[:carried], *given[carried:]]))
-        action, _ = self._pack_choice(iter(results[carried:]))  # type: ignore[misc]
-        return (action, state), [*given, *results[carried:]]
+        results = iter(act(*given))
+        state = self._pack_given(results)[0] if self._functional else self._pack_state(results)
+        choice = list(results)
+        action, _ = self._pack_choice(iter(choice))  # type: ignore[misc]
+        return (action, state), [*given, *choice]
 
     def _stacked(self, rows: list[list[Tensor]]) -> Experience:
         return self._experience(map(torch.stack, zip(*rows, strict=True)))
@@ -244,7 +244,7 @@ class Collector:
                     unroll.take(row)
         finally:
             self._time_step = self.env.current_time_step()
-            self._state = params_packer(self._state)(iter(unroll.state_at(recorder.row)))
+            self._state = self._pack_state(iter(unroll.state_at(recorder.row)))
         self._choices = unroll.outputs
         return self._experience([*(s[:height] for s in unroll.states), *inputs, *unroll.outputs])
 
@@ -252,7 +252,9 @@ class Collector:
         self, act: Callable[..., Any], unroll_length: int, env: FunctionalBatch
     ) -> Experience:
         height = unroll_length + 1
-        unroll = Unroll(act, flatten_params(self._given()), [], height, self._choices)
+        given, start = flatten_params(self._given()), len(flatten_params(self._state))
+        world = range(start, start + len(nest.flatten(env.world)))  # which may be large
+        unroll = Unroll(act, given, [], height, self._choices, forgets=world)
         unroll.take_all()
         self._state, env.world, self._time_step = self._pack_given(
             iter(unroll.state_at(unroll_length))

@@ -18,6 +18,7 @@ from alfcore.options import Whole, check_option
 from alfcore.steps import Experience
 from alfcore.storage.forms import require_like
 from alfcore.tracing import Compiled, can_compile
+from alfcore.tracing.watch import may_run_users_code
 from alfcore.training.checks import require_data, require_phases
 from alfcore.training.learning.annotating import AsIfActed
 from alfcore.training.learning.autocast import warn_unless_native
@@ -260,7 +261,10 @@ class Learner:
             raise TypeError(f"{name}.open must return a Feed, but returned {feed!r:.100}.")
         return feed
 
-    def _as_graph(self, preprocess: Preprocess) -> Preprocess:
+    def _as_graph(self, preprocess: Preprocess) -> Preprocess | None:
+        # A user's may count, log or train something, and could not be tried out without harm.
+        if may_run_users_code([self.algorithm, preprocess]):
+            return None
         graph = Compiled(
             preprocess, self.algorithm, "Preprocessing", [preprocess], True, may_be_impure=True
         )

@@ -7,6 +7,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
+from alfcore import nest
 from alfcore.algorithms import Algorithm
 from alfcore.nest import Nest
 from alfcore.networks import Weights, mode
@@ -172,6 +173,9 @@ class UpdateStep:
         return rest, state
 
     def _apply(self, directions: list[list[Tensor]], states: list[Nest]) -> tuple[()]:
+        # A rule that runs eagerly may keep what it gets, which a compiled `find` would overwrite.
+        if not (self.find.ran_eagerly or torch.compiler.is_compiling()):
+            directions = nest.fast_map_structure(torch.clone, directions)
         for group, direction, state in zip(self.plan.due, directions, states, strict=True):
             group.rule.apply(group.weights.read(), direction, state)
         with moving_targets_once():

@@ -130,7 +130,7 @@ def test_ppo_standardises_the_advantages_of_valid_steps_and_leaves_the_critics_t
 )
 def test_ppo_stops_as_soon_as_the_divergence_passes_max_kl(max_kl, kl, stops):
     [phase] = PPO(SEEN, CHOICE, max_kl=max_kl).phases()
-    assert phase.stop({"kl": kl}) == stops
+    assert bool(phase.stop and phase.stop({"kl": kl})) == stops
 
 
 def test_trpo_gains_the_unclipped_ratio_times_the_standardised_advantage():
