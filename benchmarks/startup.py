@@ -32,7 +32,10 @@ import alfcore
 env = alfcore.make_env(env_id, 8, seed=100 * seed)
 kind = getattr(alfcore.algorithms, name.upper())
 agent = kind(env.observation_spec(), env.action_spec(), seed=seed)
-watch = lambda run: note([episode.total_reward for episode in run.collector.episodes])
+def watch(run):
+    note([episode.total_reward for episode in run.collector.episodes])
+    if solved and name != "ppo":
+        run.stop()
 run = alfcore.train(agent, env, steps, seed=seed, progress=False, log_every=1, callbacks=[watch])
 print(*solved or ["inf"], run.compile_seconds)
 """
@@ -55,7 +58,7 @@ print(*solved or ["inf"], 0)
 
 
 def launch(code: str, *arguments: object, temporary: str | None = None) -> tuple[float, list[str]]:
-    """When it started, and the words that it printed. Inductor's caches are under `temporary`."""
+    """When it started, and the words that it printed. The compiled graphs are under `temporary`."""
     variables = {key: value for key, value in os.environ.items() if "CACHE_DIR" not in key}
     variables |= {"TMPDIR": temporary} if temporary else {}
     command, start = [sys.executable, "-c", code, *map(str, arguments)], time.time()
