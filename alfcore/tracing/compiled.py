@@ -126,7 +126,7 @@ class Compiled:
             return self._latest(row)  # type: ignore[misc]
         argument = map_params(operator.itemgetter(row), stacks)
         trace = self._trace_for((argument,))
-        if trace and (binding := trace.bind(self._tensors, tensors_in(stacks))):
+        if trace and (binding := trace.bind([*map(Stack, tensors_in(stacks)), *self._tensors])):
             self._latest = BoundCall(trace, binding, stacks, by_rows=True)
             return self._latest(row)
         return self(argument)
@@ -137,7 +137,7 @@ class Compiled:
         It takes the number of the row, and writes the results to that row of the stacks `into`.
         """
         trace = self._trace_for(tuple(stack[0] for stack in stacks))
-        return trace.bind(self._tensors, stacks, into) if trace else None
+        return trace.bind([*map(Stack, stacks), *self._tensors], into) if trace else None
 
     def _call(self, arguments: Nest, binds: bool) -> Nest:
         if binds and self._is_bound_to(arguments, by_rows=False):

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
-from alfcore.tracing import native
+from alfcore.tracing.native import Binding, Program, Stack
 
 Kernel = Callable[[list[Tensor]], Sequence[Tensor]]
 """Takes contiguous tensors of the shapes that it was built for, and returns new ones."""
@@ -29,17 +29,29 @@ class Executable:
                 inputs[position].copy_(packed[self.used.index(position)])
         return outputs
 
-    def bind(
-        self, inputs: list[Tensor], stacks: Sequence[Tensor] = (), into: Sequence[native.Stack] = ()
-    ) -> native.Binding | None:
-        """The kernel on `[*a row of each stack, *inputs]`, if it can read them where they are.
+    def bind(self, inputs: Sequence[Tensor | Stack], into: Sequence[Stack] = ()) -> Binding | None:
+        """The kernel on these very inputs, if it can read them where they are.
 
-        It writes to that row of each stack `into`, or else to outputs of the binding's own.
+        It writes to a row of each stack `into`, or else to outputs of the binding's own.
         """
-        given = [*stacks, *inputs]
-        packed = [given[position] for position in self.used]
-        stacked = sum(position < len(stacks) for position in self.used)
-        read = [*(stack[0] for stack in packed[:stacked]), *packed[stacked:]]
-        if not (isinstance(self.kernel, native.Program) and all(map(Tensor.is_contiguous, read))):
+        if not isinstance(self.kernel, Program):
             return None
-        return self.kernel.bind(packed[stacked:], packed[:stacked], into)
+        packed = [inputs[position] for position in self.used]
+        is_dense = all(_row_of(each, 0).is_contiguous() for each in packed)
+        return self.kernel.bind(packed, into) if is_dense else None
+
+    def run_rows(
+        self, inputs: Sequence[Tensor | Stack], into: Sequence[Stack], rows: range
+    ) -> None:
+        """Call it for each row in turn, and write its results to that row of the stacks `into`."""
+        if binding := self.bind(inputs, into):
+            binding.run_rows(rows)
+            return
+        for row in rows:
+            results = self([_row_of(each, row) for each in inputs])
+            for stack, result in zip(into, results, strict=True):
+                stack.row(row).copy_(result)
+
+
+def _row_of(given: Tensor | Stack, row: int) -> Tensor:
+    return given.row(row) if isinstance(given, Stack) else given

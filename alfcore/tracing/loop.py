@@ -9,6 +9,7 @@ import weakref
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from functools import cached_property, partial
+from itertools import compress
 from typing import Any
 
 import torch
@@ -21,6 +22,8 @@ from alfcore.networks.memory.recurrent import python_loop, reset_and_step, scan_
 from alfcore.networks.weights import Weights
 from alfcore.specs.distribution_spec import flatten_params, params_packer
 from alfcore.tracing.backend import Graph
+from alfcore.tracing.executable import Executable
+from alfcore.tracing.native import Stack
 
 # Keyed by what the body computes. The outer graph is then the same in every process, which
 # Inductor's cache needs, and cores of one form share their compiled code.
@@ -94,17 +97,22 @@ class _Body:
         return [*map(torch.add, totals, gradients), *gradients[len(totals) :]]
 
     @cached_property
-    def compiled(self) -> list[Any]:
+    def compiled(self) -> list[Executable]:
         return [graph.compile() for graph in self.graphs]
 
     def run_forward(self, tensors: list[Tensor]) -> list[Tensor]:
         """From `[*weights, *sequences, *state, *captured]`, each step's output and next state."""
         weights, sequences, state, captured = _split(tensors, (*self.sizes, len(tensors)))
-        step, steps = self.compiled[0], []
-        for now in zip(*(sequence.unbind() for sequence in sequences), strict=True):
-            steps.append(step([*weights, *now, *state, *captured]))
-            state = steps[-1][len(self.results) - len(state) :]
-        return [torch.stack(column) for column in zip(*steps, strict=True)]
+        length = len(sequences[0])
+        forms = self.results[: len(self.results) - len(state)]
+        outputs = [sequences[0].new_empty((length, *shape), dtype=dtype) for shape, dtype in forms]
+        states = [_starting_with(leaf, length + 1) for leaf in state]
+        self.compiled[0].run_rows(
+            [*_dense(weights), *map(Stack, _dense(sequences) + states), *captured],
+            [*map(Stack, outputs), *(Stack(stack, ahead=1) for stack in states)],
+            range(length),
+        )
+        return [*outputs, *(stack[1:].clone() for stack in states)]
 
     def run_backward(self, tensors: list[Tensor]) -> list[Tensor]:
         """From `[*weights, *sequences, *incoming states, *cotangents, *captured]`, gradients.
@@ -116,23 +124,28 @@ class _Body:
         weights, sequences, of_state, captured = _split(
             tensors, (self.sizes[0], sum(self.sizes[1:]) + outputs, carried, len(tensors))
         )
-        totals = [
-            torch.zeros_like(w)
-            for w, wants in zip(weights, self.wants_gradient, strict=False)
-            if wants
-        ]
-        pull_back, steps = self.compiled[1], []
-        for now in reversed(list(zip(*(sequence.unbind() for sequence in sequences), strict=True))):
-            results = pull_back([*weights, *now, *of_state, *totals, *captured])
-            totals, of_inputs, of_state = _split(
-                results, (len(totals), len(results) - len(totals) - carried, carried)
-            )
-            steps.append(of_inputs)
-        stacked = [torch.stack(column) for column in zip(*reversed(steps), strict=True)]
-        return [
-            gradient.clone(memory_format=torch.contiguous_format)
-            for gradient in (*totals, *stacked, *of_state)
-        ]
+        wants_weight, wants_input = _split(self.wants_gradient, self.sizes[:2])
+        # What goes from step to step has two rows, which take turns. Step t reads what t + 1 wrote.
+        totals = [weight.new_zeros(2, *weight.shape) for weight in compress(weights, wants_weight)]
+        of_state = [torch.stack([leaf, leaf]) for leaf in of_state]
+        of_inputs = [leaf.new_empty(leaf.shape) for leaf in compress(sequences, wants_input)]
+        later = [Stack(stack, ahead=1) for stack in (*of_state, *totals)]
+        self.compiled[1].run_rows(
+            [*_dense(weights), *map(Stack, _dense(sequences)), *later, *captured],
+            list(map(Stack, (*totals, *of_inputs, *of_state))),
+            range(len(sequences[0]))[::-1],
+        )
+        return [*(x[0].clone() for x in totals), *of_inputs, *(x[0].clone() for x in of_state)]
+
+
+def _dense(tensors: list[Tensor]) -> list[Tensor]:
+    return [tensor.contiguous() for tensor in tensors]
+
+
+def _starting_with(first: Tensor, length: int) -> Tensor:
+    stack = first.new_empty(length, *first.shape)
+    stack[0] = first
+    return stack
 
 
 def _split(items: Sequence[Any], sizes: Sequence[int]) -> list[list[Any]]:

@@ -75,15 +75,12 @@ class Trace:
         return self.packed(self.executable(tensors + self._graph.captured), tensors)
 
     def bind(
-        self,
-        tensors: list[Tensor],
-        stacks: Sequence[Tensor] = (),
-        into: Sequence[native.Stack] = (),
+        self, tensors: Sequence[Tensor | native.Stack], into: Sequence[native.Stack] = ()
     ) -> native.Binding | None:
         """As `Executable.bind`, unless an argument is also a result."""
         if any(isinstance(known, _Argument) for known in self._known.values()):
             return None
-        return self.executable.bind(tensors + self._graph.captured, stacks, into)
+        return self.executable.bind([*tensors, *self._graph.captured], into)
 
     def packed(self, outputs: list[Tensor], given: Sequence[Tensor] = ()) -> Nest:
         results: list[Any] = list(outputs)

@@ -49,7 +49,7 @@ class Binding:
     def run_rows(self, rows: range) -> None:
         """Run on each row. If only uniform noise is needed of torch, the loop stays in C++."""
         program = self._program
-        if program.uniform_sizes is None:
+        if program.uniform_sizes is None or rows.step != 1:
             for row in rows:
                 self(row)
             return

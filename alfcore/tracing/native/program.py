@@ -82,17 +82,16 @@ class Program:
         Binding(self, [*inputs, *outputs, *self._own], outputs)()
         return outputs
 
-    def bind(
-        self, inputs: list[Tensor], stacks: list[Tensor], into: Sequence[Stack]
-    ) -> Binding | None:
-        """On a row of each stack and then `inputs`. None if the results do not fit `into`."""
-        outputs = [stack.tensor for stack in into] or self._blank_outputs()
-        if into and [(output.shape[1:], output.dtype) for output in outputs] != self._forms:
+    def bind(self, inputs: Sequence[Tensor | Stack], into: Sequence[Stack]) -> Binding | None:
+        """None if the results do not fit `into`. Without that, the binding has its own outputs."""
+        if into and [(x.tensor.shape[1:], x.tensor.dtype) for x in into] != self._forms:
             return None
-        binding = Binding(self, [*stacks, *inputs, *outputs, *self._own], outputs)
-        first_output = len(stacks) + len(inputs)
-        for slot, stack in (*enumerate(map(Stack, stacks)), *enumerate(into, first_output)):
-            binding.go_by_rows(slot, stack)
+        given = [*inputs, *(into or self._blank_outputs())]
+        tensors = [each.tensor if isinstance(each, Stack) else each for each in given]
+        binding = Binding(self, tensors + self._own, tensors[len(inputs) :])
+        for slot, each in enumerate(given):
+            if isinstance(each, Stack):
+                binding.go_by_rows(slot, each)
         return binding
 
     def _blank_outputs(self) -> list[Tensor]:
