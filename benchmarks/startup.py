@@ -90,7 +90,7 @@ def importing() -> None:
 
 
 def main(rows: tuple[str, ...] = ("import", *TASKS), /) -> None:
-    """Launch and time. Stable-Baselines3's SAC, which takes minutes, stops once it has solved.
+    """Launch and time. SAC, which takes minutes, stops once it has solved.
 
     Args:
         rows: Which rows to time.

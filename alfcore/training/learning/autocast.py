@@ -9,7 +9,7 @@ from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
 _CONVOLUTIONS = {functional.conv1d, functional.conv2d, functional.conv3d}
-_WIDE = 128
+_WIDE = 512
 """In a layer with fewer inputs or outputs than this, casting costs more than it saves."""
 
 

@@ -10,7 +10,7 @@ from alfcore.training import ResumeWarning
 from alfcore.training.learning.autocast import WideLayersInBfloat16
 from tests.toys import assert_same_weights, build, small_ppo, trained
 
-WIDE = {"hidden_sizes": [128, 128], "batch_size": 16}
+WIDE = {"hidden_sizes": [512, 512], "batch_size": 16}
 
 
 @pytest.fixture(autouse=True)
@@ -21,13 +21,13 @@ def features(monkeypatch):
 
 
 def test_only_wide_layers_and_convolutions_round_and_all_give_float32():
-    layers = nn.Linear(128, 128), nn.Conv1d(128, 2, 1), nn.Linear(128, 2)
-    x = torch.full((128, 128), 1 + 2**-10)  # bfloat16 has seven bits after the point
+    layers = nn.Linear(512, 512), nn.Conv1d(512, 2, 1), nn.Linear(512, 2)
+    x = torch.full((512, 512), 1 + 2**-10)  # bfloat16 has seven bits after the point
     for layer in layers:
         nn.init.ones_(layer.weight), nn.init.zeros_(layer.bias)
     with WideLayersInBfloat16():
         outputs = [layer(x) for layer in layers]
-    assert [output[0, 0].item() for output in outputs] == [128, 128, 128.125]
+    assert [output[0, 0].item() for output in outputs] == [512, 512, 512.5]
     assert {output.dtype for output in outputs} == {torch.float32}
 
 
