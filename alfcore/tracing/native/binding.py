@@ -11,6 +11,7 @@ if TYPE_CHECKING:
     from alfcore.tracing.native.program import Program
 
 _FIELDS = 4
+"""The number of fields of a `Slot` in `prelude.h`."""
 DONE, OUT_OF_RANGE = 0, -1
 """What the C++ function returns, unless it is the number of a call that it needs of torch."""
 

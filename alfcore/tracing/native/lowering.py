@@ -18,8 +18,10 @@ from alfcore.tracing.native.pointwise import ARITHMETIC, PREDICATES
 from alfcore.tracing.native.schedule import Kernel, Schedule, TorchCall
 from alfcore.tracing.native.values import C_TYPES, Buffer, Layout, Value
 
-# A value that costs more than the first is not computed twice, and than the second never lazy.
-_CHEAP, _UNWIELDY = 1, 100
+_CHEAP = 1
+"""A value of up to this cost is computed again by each reader, which beats storing it."""
+_UNWIELDY = 100
+"""A value above this cost is stored even for one reader, so that no loop grows too long."""
 _CONVOLUTIONS = {"convolution", "convolution_backward"}
 _VIEWS_OF_MEMORY = {"as_strided", "view_as_complex", "view_as_real"}
 _VIEWS_WITH_A_SIGN = {"_conj", "_neg_view"}  # no layout expresses them, so torch makes a copy
@@ -39,7 +41,7 @@ class _Lowering:
     def __init__(self, graph: Graph, inputs: Sequence[Tensor]) -> None:
         self.schedule = Schedule()
         self._values: dict[Node, Any] = {}
-        """Those that a later node reads. A node with several results has a sequence."""
+        """The values that later nodes read. A node with several results has a sequence."""
         self._blanks = {node: _blanks(node.meta.get("val")) for node in graph.nodes}
         self._pinned = _pinned(graph)
         for node, like in zip(graph.find_nodes(op="placeholder"), inputs, strict=True):
