@@ -20,6 +20,7 @@ from alfcore.algorithms.base.off_policy import OffPolicy
 from alfcore.algorithms.base.q_actor import Features, QActingState, QActorCritic, QTrainState
 from alfcore.algorithms.base.replaying import Replaying, replay_source, replay_windows
 from alfcore.algorithms.base.searching import Findings, Searching, follow_rules, signed_discount
+from alfcore.algorithms.base.value_based import ValueBased
 from alfcore.algorithms.composed.adversarial import AIRL, GAIL, Discriminator
 from alfcore.algorithms.composed.agent import Agent
 from alfcore.algorithms.composed.diayn import DIAYN
@@ -40,18 +41,24 @@ from alfcore.algorithms.policy_gradient.ppo import PPO
 from alfcore.algorithms.policy_gradient.reps import QREPS, REPS
 from alfcore.algorithms.policy_gradient.trpo import TRPO
 from alfcore.algorithms.q_learning.ddpg import DDPG, TD3
-from alfcore.algorithms.q_learning.dqn import DQN, QTOpt
+from alfcore.algorithms.q_learning.dqn import DQN, QTOpt, Rainbow
 from alfcore.algorithms.q_learning.monte_carlo import CorrectedMonteCarloQ, MonteCarloQ, SupervisedQ
+from alfcore.algorithms.q_learning.normalized import XQC, CrossQ, SimbaV2
+from alfcore.algorithms.q_learning.pqn import PQN
 from alfcore.algorithms.q_learning.sac import SAC
+from alfcore.algorithms.q_learning.td7 import TD7
+from alfcore.algorithms.q_learning.tqc import TQC
 from alfcore.algorithms.toolkit.critic import Actor, Critic
 from alfcore.algorithms.toolkit.exploration import ActionNoise, EpsilonGreedy
 from alfcore.algorithms.toolkit.option_groups import (
     ActionOptimizerOptions,
+    ActorOptions,
     BatchOptions,
     BufferOptions,
     CriticOptions,
     ModelOptions,
     ReplayOptions,
+    RewardOptions,
     RolloutOptions,
     Rules,
     ValueHeadOptions,
@@ -80,17 +87,22 @@ __all__ = [
     "MCTS",
     "MPC",
     "PPO",
+    "PQN",
     "QREPS",
     "REPS",
     "SAC",
     "TD3",
+    "TD7",
+    "TQC",
     "TRPO",
     "VAE",
+    "XQC",
     "ActionNoise",
     "ActionOptimizerOptions",
     "Actor",
     "ActorCritic",
     "ActorCriticState",
+    "ActorOptions",
     "Advantages",
     "Agent",
     "Algorithm",
@@ -100,6 +112,7 @@ __all__ = [
     "CorrectedMonteCarloQ",
     "Critic",
     "CriticOptions",
+    "CrossQ",
     "Discriminator",
     "EpsilonGreedy",
     "Estimates",
@@ -125,16 +138,20 @@ __all__ = [
     "QLearning",
     "QTOpt",
     "QTrainState",
+    "Rainbow",
     "ReplayOptions",
     "Replaying",
+    "RewardOptions",
     "RewardPart",
     "RolloutOptions",
     "Rules",
     "Searching",
+    "SimbaV2",
     "SupervisedQ",
     "Temperature",
     "Transitions",
     "UnsupportedSpecError",
+    "ValueBased",
     "ValueHeadOptions",
     "WindowOptions",
     "build_model",

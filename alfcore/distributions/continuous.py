@@ -110,6 +110,10 @@ class SquashedNormal(_Bounded, parameters=["loc", "scale"], settings=["spec"]):
         """The squashed mean, which is the usual greedy action and strictly the median."""
         return self._stretch(self.loc.tanh())
 
+    def with_noise(self, noise: Tensor) -> Tensor:
+        """The sample that this standard normal noise gives."""
+        return self._stretch(self.loc.addcmul(self.scale, noise).tanh())
+
     def rsample(self, sample_shape: Shape = ()) -> Tensor:
         raw = self.normal.rsample(sample_shape)
         self._last_draw = self._stretch(raw.tanh()), raw

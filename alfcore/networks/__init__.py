@@ -7,7 +7,7 @@ from alfcore.networks.actor_critic import (
     QNetwork,
     ValueNetwork,
 )
-from alfcore.networks.backbones import MLP, Backbone, Residual, build_backbone
+from alfcore.networks.backbones import MLP, Backbone, Residual, Spherical, build_backbone
 from alfcore.networks.decoders import Decoders, LeafDecoders
 from alfcore.networks.ensemble import Ensemble
 from alfcore.networks.heads import (
@@ -22,20 +22,22 @@ from alfcore.networks.heads import (
     Projection,
     SquashedNormalHead,
 )
-from alfcore.networks.inputs.encoders import CNN, BoardCNN, Embedding, OneHot
+from alfcore.networks.inputs.encoders import CNN, BoardCNN, Embedding, OneHot, PatchEncoder
 from alfcore.networks.inputs.encoding import Encoders, EncodingNetwork, LeafEncoders, Percept
 from alfcore.networks.inputs.normalizers import Normalizer, ObservationNormalizer, RewardNormalizer
 from alfcore.networks.inputs.sets import GraphEncoder, SetEncoder
 from alfcore.networks.latents import Belief, Evidence, GaussianLatent, LatentMemory
-from alfcore.networks.layers import Activation, mlp
+from alfcore.networks.layers import Activation, Noisy, mlp
 from alfcore.networks.memory.external import ExternalMemory, MemoryWithUsage, Reader
 from alfcore.networks.memory.memories import Memory
 from alfcore.networks.memory.recurrent import GRU, LSTM, Core, scan
 from alfcore.networks.memory.transformer import Transformer
-from alfcore.networks.network import Network, as_network, mode
+from alfcore.networks.network import Network, as_network, mode, train_mode_for
 from alfcore.networks.pointers import Keyed, PointerHead, without_keys
+from alfcore.networks.spherical import UnitLinear
 from alfcore.networks.values.action_values import ActionValues
 from alfcore.networks.values.scalars import ScalarHead
+from alfcore.networks.values.scales import PopArt, ReturnScale
 from alfcore.networks.values.targets import Target, frozen
 from alfcore.networks.values.value_heads import (
     CategoricalValue,
@@ -85,24 +87,30 @@ __all__ = [
     "MixtureHead",
     "NamedValueHead",
     "Network",
+    "Noisy",
     "NormalHead",
     "Normalizer",
     "ObservationNormalizer",
     "OneHot",
+    "PatchEncoder",
     "Percept",
     "PointerHead",
+    "PopArt",
     "Projection",
     "QNetwork",
     "QuantileValue",
     "Reader",
     "Residual",
+    "ReturnScale",
     "RewardNormalizer",
     "ScalarHead",
     "ScalarValue",
     "SetEncoder",
+    "Spherical",
     "SquashedNormalHead",
     "Target",
     "Transformer",
+    "UnitLinear",
     "ValueHead",
     "ValueNetwork",
     "Weights",
@@ -112,5 +120,6 @@ __all__ = [
     "mlp",
     "mode",
     "scan",
+    "train_mode_for",
     "without_keys",
 ]

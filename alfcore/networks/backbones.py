@@ -10,8 +10,9 @@ from typing import Annotated, Any, Literal, TypeAlias
 import torch
 from torch import Tensor, nn
 
-from alfcore.networks.layers import Activation, mlp, run_layers
+from alfcore.networks.layers import Activation, activation_maker, mlp, run_layers
 from alfcore.networks.network import mode
+from alfcore.networks.spherical import Gain, OntoSphere, SphericalBlock, UnitLinear
 from alfcore.options import Count, Named, check_fields
 
 # As in CrossQ and XQC. With torch's 0.1, acting would follow the noise of single batches.
@@ -53,6 +54,7 @@ class MLP(BuiltInBackbone):
         hidden_sizes: The widths of the layers. By default they are the algorithm's.
         activation: By default it is the algorithm's.
         norm: "layer" for LayerNorm, or "batch" for BatchNorm, which also normalises the input.
+        unit_weights: Keep each unit's incoming weights at length 1, with `UnitLinear` layers.
 
     Example:
         >>> [type(layer).__name__ for layer in MLP([32], norm="layer")(input_size=4)]
@@ -60,6 +62,7 @@ class MLP(BuiltInBackbone):
     """
 
     norm: Literal["layer", "batch"] | None = None
+    unit_weights: bool = False
 
     def _layers(
         self, input_size: int, sizes: Sequence[int], activation: Activation, gain: float | None
@@ -67,6 +70,7 @@ class MLP(BuiltInBackbone):
         layers = nn.Sequential(*([self._norm(input_size)] if self.norm == "batch" else []))
         for inputs, outputs in itertools.pairwise([input_size, *sizes]):
             linear, nonlinearity = mlp(inputs, [outputs], activation, gain)
+            linear = UnitLinear(inputs, outputs) if self.unit_weights else linear
             layers.extend([linear, *([self._norm(outputs)] if self.norm else []), nonlinearity])
         return layers
 
@@ -107,7 +111,36 @@ class _ResidualBlock(nn.Sequential):
         return input + super().forward(input)  # type: ignore[no-untyped-call]
 
 
-Backbone: TypeAlias = Annotated[Callable[[int], nn.Module], Named(mlp=MLP, residual=Residual)]
+@dataclass(frozen=True)
+class Spherical(BuiltInBackbone):
+    """A backbone of residual blocks whose features and weights have length 1 (Lee et al. 2025).
+
+    It is that of SimbaV2. Its output is scaled up to a mean square of about 1, as heads expect.
+
+    Args:
+        hidden_sizes: One block for each entry, of that width. By default they are the algorithm's.
+        activation: By default it is the algorithm's.
+        expansion: Inside a block, the features are this many times as wide.
+    """
+
+    expansion: Count = 4
+
+    def _layers(
+        self, input_size: int, sizes: Sequence[int], activation: Activation, gain: float | None
+    ) -> nn.Sequential:
+        layers, width, share = nn.Sequential(), None, 1 / (len(sizes) + 1)
+        for size in sizes:
+            if size != width:
+                layers.append(OntoSphere(width or input_size, size))
+            nonlinearity = activation_maker(activation)()
+            layers.append(SphericalBlock(size, self.expansion * size, nonlinearity, share))
+            width = size
+        return layers.append(Gain(width, math.sqrt(width), stored_size=1.0)) if width else layers
+
+
+Backbone: TypeAlias = Annotated[
+    Callable[[int], nn.Module], Named(mlp=MLP, residual=Residual, spherical=Spherical)
+]
 """A function of `input_size` that builds a module from `[N, input_size]` to `[N, features]`."""
 
 
@@ -137,7 +170,7 @@ def build_backbone(
         input_size: The width of the features that go in.
         hidden_sizes: The widths of the layers, unless `backbone` has its own.
         activation: What follows each layer, unless `backbone` has its own.
-        backbone: `MLP`, `Residual` or your own function of `input_size`. By default `MLP()`.
+        backbone: A built-in one, or your own function of `input_size`. By default `MLP()`.
         gain: The gain of a built-in backbone's orthogonal weights. `None` is torch's own start.
     """
     if isinstance(backbone, nn.Module):

@@ -31,6 +31,40 @@ def orthogonal(layer: Layer, gain: float = math.sqrt(2)) -> Layer:
     return layer
 
 
+def activation_maker(activation: Activation) -> Callable[[], nn.Module]:
+    if isinstance(activation, str) and activation not in _ACTIVATIONS:
+        raise ValueError(f"activation must be one of {list(_ACTIVATIONS)}, not {activation!r}.")
+    return _ACTIVATIONS[activation] if isinstance(activation, str) else activation
+
+
+class Noisy(nn.Module):
+    """A linear layer with learned noise on its weights (Fortunato et al. 2018), in train mode.
+
+    The noise is the paper's factorised kind, but each row of a batch draws its own.
+
+    Args:
+        layer: It holds the means of the weights, and is all that eval mode uses.
+        initial_noise: Each deviation starts at this, divided by the root of the input's width.
+    """
+
+    def __init__(self, layer: nn.Linear, initial_noise: float = 0.5) -> None:
+        super().__init__()
+        self.mean, self.deviation = layer, nn.Linear(layer.in_features, layer.out_features)
+        for parameter in self.deviation.parameters():
+            nn.init.constant_(parameter, initial_noise / math.sqrt(layer.in_features))
+
+    def forward(self, inputs: Tensor) -> Any:
+        outputs = self.mean(inputs)
+        if not self.training:
+            return outputs
+        return outputs + self.deviation(inputs * _root_noise(inputs)) * _root_noise(outputs)
+
+
+def _root_noise(like: Tensor) -> Tensor:
+    noise = torch.randn_like(like)
+    return noise.sign() * noise.abs().sqrt()
+
+
 def mlp(
     input_size: int,
     hidden_sizes: Sequence[int],
@@ -45,10 +79,7 @@ def mlp(
         activation: "tanh", "relu", "elu" or "silu", or a function that builds a module.
         gain: The gain of the orthogonal initial weights. With `None` they start as torch's do.
     """
-    if isinstance(activation, str) and activation not in _ACTIVATIONS:
-        raise ValueError(f"activation must be one of {list(_ACTIVATIONS)}, not {activation!r}.")
-    make_activation = _ACTIVATIONS[activation] if isinstance(activation, str) else activation
-    layers = nn.Sequential()
+    make_activation, layers = activation_maker(activation), nn.Sequential()
     for inputs, outputs in itertools.pairwise([input_size, *hidden_sizes]):
         layer = nn.Linear(inputs, outputs)
         layers.extend([orthogonal(layer, gain) if gain else layer, make_activation()])

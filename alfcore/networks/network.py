@@ -107,6 +107,11 @@ def is_intercepted(module: nn.Module) -> bool:
     return has_hooks(module) or "forward" in vars(module)
 
 
+def has_batch_norm(module: nn.Module) -> bool:
+    """Whether a module's output for one row depends on the other rows, in train mode."""
+    return any(isinstance(part, nn.BatchNorm1d) for part in parts_of(module))
+
+
 def without_gradient() -> AbstractContextManager[None]:
     """`torch.no_grad()`, which costs as much as two small operations, unless that holds already."""
     return torch.no_grad() if torch.is_grad_enabled() else _NOTHING
@@ -138,6 +143,22 @@ def mode(module: nn.Module, *, training: bool) -> Iterator[None]:
     finally:
         if _switch(parts, before):  # a `train` of a part's own may have changed its children
             _set_flags(parts, before)
+
+
+@contextmanager
+def train_mode_for(kind: type[nn.Module], module: nn.Module) -> Iterator[None]:
+    """Inside the block, a module's layers of one kind are in train mode, even if they are frozen.
+
+    With `nn.BatchNorm1d` a target network goes by the statistics of its batch, and with `Noisy` an
+    acting network explores. All other layers keep their mode.
+    """
+    parts = [part for part in parts_of(module) if isinstance(part, kind)]
+    before = [part.training for part in parts]
+    _set_flags(parts, [True] * len(parts))
+    try:
+        yield
+    finally:
+        _set_flags(parts, before)
 
 
 def _survey(module: nn.Module, parts: list[nn.Module], frozen: list[int]) -> set[bool]:

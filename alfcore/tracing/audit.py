@@ -38,7 +38,8 @@ def audit(
     for position in writes.keys() | its_writes.keys():
         nothing = torch.zeros(inputs[position].shape)
         expected, actual = (each.get(position, nothing) for each in (writes, its_writes))
-        if not _agree(expected, actual, _size(inputs[position])):
+        # A statistic that is 0, as the mean of standardised values is, holds only rounding errors.
+        if not _agree(expected, actual, _size(inputs[position]) + 0.1):
             raise UnfaithfulError("its graph wrote other values than it does")
 
 

@@ -77,7 +77,7 @@ class QLearning(CriticOptions, OffPolicy):
         """The largest Q of a step, `[B]`."""
         features, _ = self.critic.encoder(self.percept(time_step), state, time_step.is_first())
         _, outputs = self.best(self.critic, features, time_step.observation)
-        return self.critic.values.mean(outputs)
+        return self.unscaled(self.critic.values.mean(outputs))
 
     def best(self, critic: Critic, features: Tensor, observation: Nest) -> tuple[Nest, Tensor]:
         """`Critic.best` for a critic or its target, under the masks of the observation."""

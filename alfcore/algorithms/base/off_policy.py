@@ -1,26 +1,24 @@
 """The base of the algorithms that learn Q-values from a replay buffer."""
 
 import abc
-from collections.abc import Sequence
 from typing import Annotated, Any, ClassVar
 
 from torch import nn
 from typing_extensions import override
 
-from alfcore.algorithms.base.declared import group_option
 from alfcore.algorithms.base.replaying import Replaying
-from alfcore.algorithms.toolkit.critic import Critic
-from alfcore.algorithms.toolkit.option_groups import ValueHeadOptions
+from alfcore.algorithms.base.value_based import ValueBased
 from alfcore.algorithms.toolkit.transitions import Transitions
 from alfcore.data import Hindsight
-from alfcore.networks import ActionValues, EncodingNetwork, Target
+from alfcore.networks import Target
+from alfcore.networks.network import has_batch_norm
 from alfcore.networks.weights import parts_of
 from alfcore.options import Count, Named, Rate
 from alfcore.steps import Experience
 from alfcore.updates import Replay
 
 
-class OffPolicy(Replaying):
+class OffPolicy(Replaying, ValueBased):
     """The base of algorithms that learn Q-values from n-step transitions, with target networks.
 
     A subclass calls `build_critic` and `build_target` in `build`, and takes each batch apart with
@@ -43,30 +41,6 @@ class OffPolicy(Replaying):
     def build(self) -> None:
         super().build()
 
-    def build_encoder(self, ignore: Sequence[str] = ()) -> EncodingNetwork:
-        """The network from a percept to the features that a backbone reads.
-
-        It encodes each leaf that is not under a path of `ignore`. With memory it adds one layer and
-        the core, and the encoded leaves stay beside the core's output. If the action has a
-        `PointerSpec`, the features are `Keyed`.
-        """
-        options = self.encoder_options()
-        options.update(hidden_sizes=self.hidden_sizes[:1] if self.memory else (), backbone=None)
-        options.update(ignore=ignore, pointers=self.action_spec)
-        return EncodingNetwork(self.percept_spec, shortcut=True, **options)
-
-    def build_critic(self, **options: Any) -> Critic:
-        """A critic with the algorithm's backbone and value head.
-
-        Args:
-            options: Arguments for `ActionValues`, such as `members=2`.
-        """
-        encoder = self.build_encoder()
-        usual = self.backbone_options(critic=True)
-        usual.update(head=group_option(self, ValueHeadOptions, "value_head"))
-        values = ActionValues(encoder.output_size, self.action_spec, **usual | options)
-        return Critic(encoder, values)
-
     def build_target(self, network: nn.Module) -> Target[Any]:
         """A target network for `network`, as `target_rate` and `target_every` describe it."""
         if self.target_rate is None and self.target_every != 1:
@@ -76,7 +50,9 @@ class OffPolicy(Replaying):
     def transitions(self, experience: Experience) -> Transitions:
         """A replayed batch as n-step transitions, with scalar rewards and normalised inputs."""
         steps = self.with_scalar_reward(experience.time_step)
-        return Transitions(steps, self.percept(steps), experience.action, self.gamma, self.n_step)
+        parts = steps, self.percept(steps), experience.action, self.gamma, self.n_step
+        needs_stand_ins = len(steps.step_type) > self.n_step + 1 and has_batch_norm(self)
+        return Transitions(*parts, experience.valid if needs_stand_ins else None)
 
     @override
     def after_update(self) -> None:

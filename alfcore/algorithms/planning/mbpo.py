@@ -41,8 +41,8 @@ class MBPO(ModelOptions, SAC):
         return Imagined.branching_from(real, self.imagine, self.real_share)
 
     def phases(self) -> list[Phase]:
-        update = self.update_for(self.parameters_apart_from(self.world))
-        return [self.phase(source=self.replay(), updates=[update])]
+        updates = self.updates_for(self.parameters_apart_from(self.world))
+        return [self.phase(source=self.replay(), updates=updates)]
 
     def fits(self) -> list[Fit]:
         return model_fits(self, self.world, self.replay())

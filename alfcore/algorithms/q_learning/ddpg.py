@@ -6,6 +6,7 @@ from typing_extensions import override
 from alfcore import nest
 from alfcore.algorithms.base.q_actor import Features, QActingState, QActorCritic, QTrainState
 from alfcore.algorithms.toolkit.exploration import ActionNoise
+from alfcore.algorithms.toolkit.option_groups import ActorOptions
 from alfcore.distributions import get_mode
 from alfcore.networks import mode
 from alfcore.options import Count, Fraction, NonNegative
@@ -15,7 +16,7 @@ from alfcore.updates import Phase, Scheduled
 _TARGET_NOISE_LIMIT = 2.5  # in standard deviations: the paper's 0.5 for a deviation of 0.2
 
 
-class DDPG(QActorCritic):
+class DDPG(ActorOptions, QActorCritic):
     """Deep deterministic policy gradient: an actor that follows the slope of its critic.
 
     It is off-policy, and takes continuous actions with finite bounds.
@@ -28,8 +29,6 @@ class DDPG(QActorCritic):
     """The correlation of successive steps' noise. Above 0 it is an Ornstein-Uhlenbeck process."""
     target_noise: NonNegative = 0.0
     """The standard deviation of the noise on a target's action, which is cut at 2.5 times that."""
-    actor_delay: Count = 1
-    """Updates of the critic for each update of the actor and the target networks."""
     interleave: bool = False
     """Follow the paper's schedule: the actor is updated right after the critic, on the same batch.
     Otherwise each round makes all the critic's updates first, and then the actor's."""
@@ -40,7 +39,7 @@ class DDPG(QActorCritic):
         self.require_actions("continuous actions", lambda leaf: leaf.is_continuous, "SAC or PPO")
         self.build_actor_and_critic("deterministic")
         self.target_actor = self.build_target(self.actor)
-        self.action_noise = ActionNoise(self.action_spec, self.noise_correlation)
+        self.action_noise = ActionNoise(self.action_spec, self.noise_correlation, self.noise_hold)
         self.state_spec = self.state_spec._replace(noise=self.action_noise.state_spec)
 
     @override

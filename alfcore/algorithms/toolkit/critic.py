@@ -44,16 +44,18 @@ class Critic(nn.Module):
     ) -> Tensor:
         """The target for reward + discount (next return + `bonus`), without gradient.
 
-        The next return is that of the member with the lowest Q, as in clipped double Q-learning.
+        The next return is the `cautious` one of the members' outputs.
         """
-        if next_outputs.shape[0] == 1:
-            lowest = next_outputs[0]
-        elif self.head.shape:
-            member = self.head.mean(next_outputs).argmin(0, keepdim=True)
-            lowest = next_outputs.take_along_dim(member.unsqueeze(-1), 0)[0]
-        else:
-            lowest = next_outputs.amin(0)
-        return self.head.target(batch.reward, batch.discount, lowest, bonus)
+        return self.head.target(batch.reward, batch.discount, self.cautious(next_outputs), bonus)
+
+    def cautious(self, outputs: Tensor) -> Tensor:
+        """The outputs of the member with the lowest Q, as in clipped double Q-learning."""
+        if outputs.shape[0] == 1:
+            return outputs[0]
+        if not self.head.shape:
+            return outputs.amin(0)
+        member = self.head.mean(outputs).argmin(0, keepdim=True)
+        return outputs.take_along_dim(member.unsqueeze(-1), 0)[0]
 
     def loss(self, outputs: Tensor, target: Tensor, name: str = "critic") -> LossInfo:
         """The members' summed loss under `name`, with their mean Q and their mean error."""

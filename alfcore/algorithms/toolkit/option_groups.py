@@ -94,6 +94,23 @@ class ValueHeadOptions(OptionGroup):
     quantile distribution."""
 
 
+class RewardOptions(OptionGroup):
+    """The options of a Q-network that may learn returns in units of their usual size."""
+
+    normalize_rewards: bool = False
+    """Scale rewards by their running discounted sum, so that returns lie between -5 and 5."""
+
+
+class ActorOptions(OptionGroup):
+    """The options of an actor that learns from a critic's Q-values."""
+
+    actor_delay: Count = 1
+    """Updates of the critic for each update of the actor."""
+    noise_hold: Count = 1
+    """Keep the exploration noise of continuous actions for up to this many steps. The chance of a
+    run of k steps falls as 1 / k^2."""
+
+
 class ActionOptimizerOptions(OptionGroup):
     """The options of finding the best continuous action without an actor."""
 

@@ -21,6 +21,9 @@ class Transitions:
         transition 0   now -------------> next
         transition 1        now -------------> next
 
+    With `valid`, a valid transition of its column stands in for each one that is not. BatchNorm
+    needs that, as its statistics would else count padding.
+
     Attributes:
         observation: The normalised observation where each transition starts, `[W, B, ...]`.
         action: The action that was taken there.
@@ -30,13 +33,24 @@ class Transitions:
     """
 
     def __init__(
-        self, steps: TimeStep, percept: Percept, action: Nest, gamma: float, n: int
+        self,
+        steps: TimeStep,
+        percept: Percept,
+        action: Nest,
+        gamma: float,
+        n: int,
+        valid: Tensor | None = None,
     ) -> None:
         self._steps, self._percept = steps, percept
         length, width = steps.step_type.shape
-        self._rows = slice(max(length - n, 1))
+        self._rows: slice | tuple[Tensor, Tensor] = slice(max(length - n, 1))
         self._ends: slice | tuple[Tensor, Tensor]
-        if n == 1 and length > 1:  # every transition ends on the next row
+        if valid is not None:
+            valid = self.now(valid)
+            own = torch.arange(len(valid), device=valid.device)[:, None]
+            rows = torch.where(valid, own, valid.int().argmax(0))
+            self._rows = rows, torch.arange(width, device=rows.device)
+        if n == 1 and length > 1 and valid is None:  # every transition ends on the next row
             self._ends = slice(1, None)
             self.reward, self.discount = steps.reward[1:].clone(), gamma * steps.discount[1:]
         else:

@@ -178,6 +178,28 @@ class BoardCNN(nn.Module):
         return torch.cat([part.flatten(1) for part in parts], 1)
 
 
+class PatchEncoder(nn.Module):
+    """A cheap encoder of small images and grids of `spec`, with channels first or last.
+
+    Each 3 x 3 patch passes through one linear layer of `filters` units, LayerNorm and ReLU, as in
+    PQN (Gallici et al. 2025). Nothing is pooled, so the features keep their places.
+    """
+
+    def __init__(self, spec: TensorSpec, filters: int = 16) -> None:
+        super().__init__()
+        self.axes, self.shape = _layout(spec)
+        linear = orthogonal(nn.Linear(9 * self.shape[0], filters))
+        self.layers = nn.Sequential(linear, nn.LayerNorm(filters), nn.ReLU())
+
+    def forward(self, images: Tensor) -> Any:
+        """Map images, `[N, *spec.shape]`, to features, `[N, (height - 2) (width - 2) filters]`."""
+        cells = images.permute(self.axes).reshape(-1, *self.shape).permute(0, 2, 3, 1).float()
+        # For so few channels, one matrix product is several times faster than a convolution.
+        rows, columns = (side - 2 for side in self.shape[1:])
+        shifted = [cells[:, y : y + rows, x : x + columns] for y in range(3) for x in range(3)]
+        return self.layers(torch.cat(shifted, -1)).flatten(1)
+
+
 def _layout(spec: TensorSpec) -> tuple[tuple[int, ...], tuple[int, int, int]]:
     """How to permute a batch of images, and their (channels, height, width)."""
     axes = image_axes(spec)

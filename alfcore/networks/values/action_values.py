@@ -18,7 +18,7 @@ from alfcore.nest.structure import join_path
 from alfcore.networks.backbones import Backbone, Layers, build_backbone
 from alfcore.networks.heads import require_choices
 from alfcore.networks.inputs.encoders import flatten_leaf
-from alfcore.networks.layers import Activation, run_layers
+from alfcore.networks.layers import Activation, Noisy, run_layers
 from alfcore.networks.network import is_intercepted
 from alfcore.networks.pointers import KEY_SIZE, ItemScores, Keyed, require_keyed, without_keys
 from alfcore.networks.values.value_heads import ScalarValue, ValueHead
@@ -61,6 +61,7 @@ class ActionValues(nn.Module):
         dueling: Centre each branch around a separate value of the observation (Wang et al. 2016).
         backbone: Builds each member's layers, in place of the plain ones.
         head: What the outputs mean. By default each is an expected return.
+        noisy: Make the linear layers `Noisy`, apart from those inside a backbone's own modules.
 
     Example:
         >>> import torch
@@ -82,6 +83,7 @@ class ActionValues(nn.Module):
         dueling: bool = True,
         backbone: Backbone | None = None,
         head: ValueHead | None = None,
+        noisy: bool = False,
     ) -> None:
         super().__init__()
         self.action_spec, self.specs = action_spec, nest.flatten(action_spec)
@@ -106,7 +108,8 @@ class ActionValues(nn.Module):
         self.members = nn.ModuleList()
         for _ in range(members):
             layers = build_backbone(inputs, hidden_sizes, activation, backbone, gain=None)
-            self.members.append(Layers(*layers, nn.Linear(layers.output_size, outputs)))
+            layers.append(nn.Linear(layers.output_size, outputs))
+            self.members.append(Layers(*(map(_with_noise, layers) if noisy else layers)))
         if len([*self.parameters()]) < sum(len([*member.parameters()]) for member in self.members):
             raise ValueError("backbone must build a new module at each call, but repeats one.")
         if self._pointers:
@@ -187,6 +190,22 @@ class ActionValues(nn.Module):
         outputs = self._head_last(values.expected(self.chances(leaves)))
         return nest.pack_sequence_as(self.action_spec, leaves), outputs
 
+    def soft_policy(
+        self, features: Tensor | Keyed, masks: Sequence[Tensor | None], temperature: float
+    ) -> list[Categorical]:
+        """For each leaf of a discrete action, the softmax of Q / `temperature` under its mask."""
+        base, branches = self(features)
+        policy = []
+        for branch, spec, mask in zip(branches, self.discrete, masks, strict=True):
+            outputs = self._head_last(base[(..., *[None] * (spec.ndim + 1))] + branch)
+            policy.append(_masked(self.mean(outputs) / temperature, spec, mask))
+        return policy
+
+    def continuous_inputs(self, action: Nest) -> list[Tensor]:
+        """The continuous leaves of an action, each as a vector from -1 to 1, `[*batch, size]`."""
+        leaves = zip(self.specs, nest.flatten(action), strict=True)
+        return [_unit(spec, leaf) for spec, leaf in leaves if spec.is_continuous]
+
     def mean(self, outputs: Tensor) -> Tensor:
         """The members' mean Q, from `[M, *batch, *head.shape]` to `[*batch]`."""
         means = self.head.mean(outputs)
@@ -194,10 +213,7 @@ class ActionValues(nn.Module):
 
     def _run_members(self, features: Tensor, action: Nest) -> Tensor:
         """The outputs of the last layers, `[M, *batch, size]`."""
-        floats = []
-        if self._has_floats:
-            leaves = zip(self.specs, nest.flatten(action), strict=True)
-            floats = [_unit(spec, leaf) for spec, leaf in leaves if spec.is_continuous]
+        floats = self.continuous_inputs(action) if self._has_floats else []
         batch = floats[0].shape[:-1] if floats else features.shape[:-1]
         if len(batch) < features.ndim:
             inputs = (torch.cat([features, *floats], -1) if floats else features).flatten(0, -2)
@@ -284,6 +300,10 @@ def q_table(values: ActionValues, features: Any) -> Tensor:
         base, branch = table.split_with_sizes(values._sizes, -1)
         table = base + (branch - branch.mean(-1, keepdim=True))
     return table
+
+
+def _with_noise(layer: nn.Module) -> nn.Module:
+    return Noisy(layer) if isinstance(layer, nn.Linear) else layer
 
 
 def _is_choice_for(features: Any, action: Nest) -> bool:

@@ -13,6 +13,7 @@ from torch.fx.node import map_aggregate, map_arg
 
 from alfcore import nest
 from alfcore.tracing.native.indexing import WRITES
+from alfcore.tracing.native.normalization import NORMALIZATIONS
 from alfcore.tracing.native.operations import OPERATIONS
 from alfcore.tracing.native.pointwise import ARITHMETIC, PREDICATES
 from alfcore.tracing.native.schedule import Kernel, Schedule, TorchCall
@@ -66,9 +67,10 @@ class _Lowering:
         written = node.meta["writes"]
         in_memory = [target for target in written if _owner(target) in self._pinned]
         self._store_readers_of([self._values[target].buffer for target in in_memory], node)
-        if not written or (_name(node).endswith("_") and written == [node.args[0]]):
+        is_in_place = _name(node).endswith("_") and written == [node.args[0]]
+        if not written or is_in_place or (_name(node) in NORMALIZATIONS and in_memory == written):
             with contextlib.suppress(NotImplementedError):
-                return self._compute(node, in_place=bool(in_memory))
+                return self._compute(node, in_place=is_in_place and bool(in_memory))
         return self._leave_to_torch(node)
 
     def _view(self, node: Node) -> Any:
@@ -105,8 +107,8 @@ class _Lowering:
             others = map_aggregate(args[1:], partial(self._apart_from, [target.buffer]))
             WRITES[name](self.schedule, target, *others, **kwargs)
             return target
-        if name in OPERATIONS:
-            result = OPERATIONS[name](self.schedule, like, *args, **kwargs)
+        if operation := OPERATIONS.get(name) or NORMALIZATIONS.get(name):
+            result = operation(self.schedule, like, *args, **kwargs)
         elif name in ARITHMETIC:
             result = _promoted(ARITHMETIC[name], like.dtype, args, kwargs)
         elif name in PREDICATES:

@@ -88,7 +88,7 @@ def _part_of_zeros(view: Callable[..., Tensor]) -> Callable[..., Value]:
     return backward
 
 
-def _reduced(schedule: Schedule, combine: str, x: Value, dim: Dims) -> Value:
+def reduced(schedule: Schedule, combine: str, x: Value, dim: Dims) -> Value:
     """With the reduced dimensions kept."""
     dims = [dim] if isinstance(dim, int) else dim or range(len(x.shape))
     shape = list(x.shape)
@@ -97,7 +97,7 @@ def _reduced(schedule: Schedule, combine: str, x: Value, dim: Dims) -> Value:
     if tuple(shape) == x.shape:
         return x
     if combine == "sum" and x.dtype == torch.float32 and x.numel > _LONG_SUM * math.prod(shape):
-        return _reduced(schedule, combine, x.to(torch.float64), dim).to(x.dtype)
+        return reduced(schedule, combine, x.to(torch.float64), dim).to(x.dtype)
     result = schedule.copy(constant(_neutral(combine, x.dtype), x.dtype, shape))
     schedule.write(result.expand(x.shape), x, combine)
     return result
@@ -121,7 +121,7 @@ def _shaped(kept: Value, like: Tensor) -> Value:
 def _reduce(
     combine: str, schedule: Schedule, like: Tensor, x: Value, dim: Dims = None, *_: Any, **__: Any
 ) -> Value:
-    return _shaped(_reduced(schedule, combine, x.to(like.dtype), dim), like)
+    return _shaped(reduced(schedule, combine, x.to(like.dtype), dim), like)
 
 
 def _any_or_all(
@@ -153,7 +153,7 @@ def _extreme(
     if not isinstance(dim, int) or not x.shape:
         raise NotImplementedError
     x, size = schedule.stored(x), x.shape[dim]
-    extreme = _reduced(schedule, combine, x, dim)
+    extreme = reduced(schedule, combine, x, dim)
     strides = tuple(int(each == dim % len(x.shape)) for each in range(len(x.shape)))
     is_extreme = predicate("({0} == {1}) | ({0} != {0})", x, extreme)
     places = where(is_extreme, Value.position(Layout(x.shape, strides)), size)
@@ -170,14 +170,14 @@ def _place_of(
 
 def _softmax(schedule: Schedule, _: Tensor, x: Value, dim: int, __: bool) -> Value:
     x = schedule.stored(x)
-    powers = schedule.stored(exp(x - _reduced(schedule, "maximum", x, dim)))
-    return powers / _reduced(schedule, "sum", powers, dim)
+    powers = schedule.stored(exp(x - reduced(schedule, "maximum", x, dim)))
+    return powers / reduced(schedule, "sum", powers, dim)
 
 
 def _log_softmax(schedule: Schedule, _: Tensor, x: Value, dim: int, __: bool) -> Value:
     x = schedule.stored(x)
-    shifted = x - _reduced(schedule, "maximum", x, dim)
-    total = _reduced(schedule, "sum", schedule.stored(exp(shifted)), dim)
+    shifted = x - reduced(schedule, "maximum", x, dim)
+    total = reduced(schedule, "sum", schedule.stored(exp(shifted)), dim)
     return shifted - schedule.stored(builtin("log", total))
 
 
@@ -185,14 +185,14 @@ def _softmax_backward(
     schedule: Schedule, _: Tensor, gradient: Value, y: Value, dim: int, __: Any
 ) -> Value:
     gradient, y = schedule.stored(gradient), schedule.stored(y)
-    return y * (gradient - _reduced(schedule, "sum", gradient * y, dim))
+    return y * (gradient - reduced(schedule, "sum", gradient * y, dim))
 
 
 def _log_softmax_backward(
     schedule: Schedule, _: Tensor, gradient: Value, y: Value, dim: int, __: Any
 ) -> Value:
     gradient = schedule.stored(gradient)
-    return gradient - exp(y) * _reduced(schedule, "sum", gradient, dim)
+    return gradient - exp(y) * reduced(schedule, "sum", gradient, dim)
 
 
 def _matmul(schedule: Schedule, like: Tensor, left: Value, right: Value) -> Value:

@@ -117,6 +117,17 @@ def _softplus_backward(gradient: Value, x: Value, beta: float, threshold: float)
     return where(x * beta > threshold, gradient, gradient * _sigmoid(x * beta))
 
 
+def _elu(x: Value, alpha: float = 1, scale: float = 1, input_scale: float = 1) -> Value:
+    return where(x > 0, x, (exp(x * input_scale) - 1) * alpha) * scale
+
+
+def _elu_backward(
+    gradient: Value, alpha: float, scale: float, input_scale: float, is_result: bool, x: Value
+) -> Value:
+    slope = x + alpha * scale if is_result else exp(x * input_scale) * (alpha * scale)
+    return gradient * where(x > 0, scale, slope * input_scale)
+
+
 def _nan_to_num(x: Value, nan: Any = None, posinf: Any = None, neginf: Any = None) -> Value:
     if not x.dtype.is_floating_point:
         return x
@@ -155,6 +166,8 @@ ARITHMETIC: dict[str, Callable[..., Value]] = {
     "clamp_max": minimum,
     "clamp_min": maximum,
     "div": _div,
+    "elu": _elu,
+    "elu_backward": _elu_backward,
     "exp": exp,
     "floor": partial(builtin, "floor"),
     "floor_divide": _floor_divide,

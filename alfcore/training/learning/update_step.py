@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from alfcore import nest
 from alfcore.algorithms import Algorithm
 from alfcore.nest import Nest
-from alfcore.networks import Weights, mode
+from alfcore.networks import UnitLinear, Weights, mode
 from alfcore.networks.values.targets import moving_targets_once
 from alfcore.specs import map_params
 from alfcore.steps import Experience
@@ -48,6 +48,8 @@ class ParameterGroup:
         self._algorithm, self.update, self.rule = algorithm, update, update.rule
         self._order_by(names)
         self.state = self.rule.initial_state(self.weights.read())
+        layers = (part for part in algorithm.modules() if isinstance(part, UnitLinear))
+        self._unit_layers = [x for x in layers if id(x.weight) in chosen and x.weight.requires_grad]
 
     def direction(
         self, loss_names: list[str], outcome: Outcome, evaluate: Callable[[], Outcome]
@@ -61,6 +63,11 @@ class ParameterGroup:
         parameters = dict(zip(self.names, self.weights.read(), strict=True))
         parts = self.rule.direction(Objective(parameters, loss_names, outcome, evaluate_at))
         return [part.detach() if part.requires_grad else part for part in parts]
+
+    def apply(self, direction: list[Tensor], state: Nest) -> None:
+        self.rule.apply(self.weights.read(), direction, state)
+        for layer in self._unit_layers:
+            layer.project()
 
     def restore(self, names: list[str], saved: object) -> None:
         """Take up a rule's state that was saved for the same parameters, in the order `names`."""
@@ -177,7 +184,7 @@ class UpdateStep:
         if not (self.find.ran_eagerly or torch.compiler.is_compiling()):
             directions = nest.fast_map_structure(torch.clone, directions)
         for group, direction, state in zip(self.plan.due, directions, states, strict=True):
-            group.rule.apply(group.weights.read(), direction, state)
+            group.apply(direction, state)
         with moving_targets_once():
             for hook in self._hooks:
                 hook()

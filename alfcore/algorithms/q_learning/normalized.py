@@ -1,0 +1,65 @@
+"""SAC with normalised networks: CrossQ, XQC and SimbaV2. They differ from it only in settings."""
+
+from collections.abc import Sequence
+from functools import partial
+
+import torch
+
+from alfcore.algorithms.q_learning.sac import SAC
+from alfcore.networks import MLP, Backbone, CategoricalValue, NamedValueHead, Spherical
+from alfcore.options import Count, Positive, Rate
+from alfcore.updates import LinearSchedule, Scheduled
+
+
+class CrossQ(SAC):
+    """SAC with batch normalisation in the critic, and no target network (Bhatt et al. 2024).
+
+    It is off-policy, and takes continuous, discrete and mixed actions with finite bounds.
+    """
+
+    critic_backbone: Backbone | None = MLP((256, 256), norm="batch")
+    target_rate: Rate | None = None
+    actor_delay: Count = 3
+    batch_size: Count = 128
+    # As in the paper. With SAC's values, the actor sticks to its bounds while Q is still wrong.
+    optimizer = partial(torch.optim.Adam, betas=(0.5, 0.999))
+    learning_rate: Scheduled = Scheduled(1e-3)
+    temperature: Positive = 1.0
+
+
+class XQC(SAC):
+    """SAC with batch normalisation, unit weights and a categorical critic (Palenicek et al. 2025).
+
+    It is off-policy, and takes continuous, discrete and mixed actions with finite bounds.
+
+    Example:
+        >>> import alfcore
+        >>> env = alfcore.make_env("Pendulum-v1", seed=0)
+        >>> agent = XQC(env.observation_spec(), env.action_spec(), warmup_steps=122)
+        >>> alfcore.train(agent, env, steps=128, progress=False).learner.updates  # 6 + 2
+        6
+    """
+
+    hidden_sizes: Sequence[Count] = (128, 128)
+    backbone: Backbone | None = MLP(norm="batch", unit_weights=True)
+    value_head: NamedValueHead | None = CategoricalValue(-5, 5)
+    normalize_rewards: bool = True
+    actor_delay: Count = 3
+    learning_rate: Scheduled = Scheduled(LinearSchedule(1e-3, 1e-4))
+    temperature: Positive = 0.01
+    continuous_entropy: float = -0.5
+
+
+class SimbaV2(SAC):
+    """SAC whose features and weights have length 1, with a categorical critic (Lee et al. 2025).
+
+    It is off-policy, and takes continuous, discrete and mixed actions with finite bounds.
+    """
+
+    hidden_sizes: Sequence[Count] = (64,)
+    backbone: Backbone | None = Spherical()
+    value_head: NamedValueHead | None = CategoricalValue(-5, 5)
+    normalize_rewards: bool = True
+    learning_rate: Scheduled = Scheduled(LinearSchedule(1e-3, 1e-4))
+    temperature: Positive = 0.01
+    continuous_entropy: float = -0.5
