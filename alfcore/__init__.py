@@ -20,6 +20,7 @@ from alfcore.steps import (
 )
 from alfcore.training import (
     Policy,
+    auto,
     evaluate,
     export,
     load_policy,
@@ -43,6 +44,7 @@ __all__ = [
     "Policy",
     "StepType",
     "TimeStep",
+    "auto",
     "eager",
     "evaluate",
     "export",

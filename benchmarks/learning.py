@@ -9,9 +9,7 @@ from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any, NamedTuple
 
-import gymnasium
 import tyro
-from gymnasium.wrappers import TransformObservation
 from rich.console import Console
 from rich.table import Table
 
@@ -38,6 +36,7 @@ from alfcore.data import Hindsight
 from alfcore.testing import MemoryProbe
 from benchmarks import speed
 from benchmarks.rows import require_known
+from benchmarks.tasks import cartpole_without_velocities, pendulum_without_velocity
 from benchmarks.trainers import LIKE_THE_PEERS
 from examples import skills
 from examples.bit_flip import BitFlip
@@ -49,15 +48,6 @@ from examples.reservoir import ReservoirDQN
 SEEDS, ENVS, EPISODES = (0, 1, 2), 8, 100
 
 
-def showing(name: str, entries: slice) -> gymnasium.Env:
-    """An environment with part of its observation hidden."""
-    env = gymnasium.make(name)
-    low, high = env.observation_space.low[entries], env.observation_space.high[entries]
-    return TransformObservation(env, lambda full: full[entries], gymnasium.spaces.Box(low, high))
-
-
-cartpole_without_velocities = partial(showing, "CartPole-v1", slice(0, 4, 2))
-pendulum_without_velocity = partial(showing, "Pendulum-v1", slice(2))
 TAXI = {"mask_from_info": True}
 HINDSIGHT = Hindsight(BitFlip.compute_reward, BitFlip.compute_terminated)
 

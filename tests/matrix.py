@@ -68,6 +68,7 @@ MEMORIES = [None, "lstm", "transformer", "external"]
 
 def small(kind):
     options = {"hidden_sizes": [16], "memory_size": 8, "latent_size": 8, "memory_rows": 4}
+    options |= {"embedding_size": 8}
     options |= {"simulations": 3, "eval_simulations": 2, "playout_steps": 1}
     options |= {"model_options": {"hidden_sizes": [8], "members": 2, "max_updates": 5}}
     options |= {"horizon": 2, "action_optimizer": CEM(4, elites=2, refits=1)}
@@ -130,7 +131,8 @@ CELLS = [
 
 def richest(name):
     """A cell of this algorithm with as many features as it takes. Some have each memory."""
-    action = {"dqn": "multi-discrete", "ddpg": "continuous", "td3": "continuous"}.get(name, "mixed")
+    actions = dict.fromkeys(["dqn", "rainbow", "pqn"], "multi-discrete")
+    action = (actions | dict.fromkeys(["ddpg", "td3", "td7"], "continuous")).get(name, "mixed")
     memory = {"ppo": "lstm", "a2c": "transformer", "dqn": "external", "mpc": "gru"}.get(name)
     return Cell(name, "nested", action, action != "continuous", memory)
 

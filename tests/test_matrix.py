@@ -10,9 +10,8 @@ from tests.toys import assert_same_weights
 
 # What each method has no form for, as its paper defines it.
 LACKS = {
-    "dqn": {"continuous", "mixed"},
-    "ddpg": {"discrete", "multi-discrete", "mixed", "pointer"},
-    "td3": {"discrete", "multi-discrete", "mixed", "pointer"},
+    **{name: {"continuous", "mixed"} for name in ("dqn", "rainbow", "pqn")},
+    **{name: {"discrete", "multi-discrete", "mixed", "pointer"} for name in ("ddpg", "td3", "td7")},
     "muzero": {"pointer"},
     **dict.fromkeys(["merlin", "mpc", "mbpo", "mbmpo"], PADDED),
 }

@@ -5,6 +5,8 @@ import json
 import shutil
 import subprocess
 import sys
+import warnings
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -12,10 +14,11 @@ import pytest
 import alfcore
 from alfcore import algorithms
 from alfcore.algorithms.base.algorithm import current_weight_name
+from alfcore.algorithms.base.defaults import FIRST_EDITION, building_with
 from alfcore.training.saving.references import describe, import_trusted
 from tests import api, recorded
 from tests.processes import weights
-from tests.toys import assert_close
+from tests.toys import assert_close, build, trained
 
 RELEASE = Path(__file__).parent / "formats" / "1"
 UPDATES = json.loads((RELEASE / "updates.json").read_text())
@@ -65,7 +68,8 @@ def test_its_algorithms_keep_their_bases():
 
 @pytest.mark.parametrize("name", UPDATES)
 def test_a_few_updates_give_what_they_gave(name):
-    run = recorded.trained(name)
+    with building_with(FIRST_EDITION):
+        run = recorded.trained(name)
     now, then = recorded.summary(run), UPDATES[name]
     then["weights"] = {current_weight_name(run.algorithm, n): x for n, x in then["weights"].items()}
     for part in ("metrics", "weights"):
@@ -81,3 +85,18 @@ def test_its_runs_resume_to_the_weights_that_they_reached(name, tmp_path, recwar
     assert_close(dict(run.algorithm.state_dict()), reached, TOLERANCE)
     notes = [line for each in recwarn for line in str(each.message).splitlines()[1:]]
     assert [note for note in notes if not note.startswith("- versions.")] == []
+
+
+def test_a_part_of_its_runs_keeps_the_defaults_that_it_had_and_a_new_one_the_new(tmp_path):
+    def barrier_after_resuming(folder):
+        with warnings.catch_warnings(action="ignore"):
+            alfcore.resume(folder, steps=128)  # which writes the config again
+        return alfcore.load_run(folder).algorithm().parts.controller.barrier
+
+    options = {"controller": "ppo", "controller_options": {"unroll_length": 8, "epochs": 1}}
+    make = partial(build, algorithms.Agent, **options)
+    with building_with(FIRST_EDITION):
+        trained(make=make, run_dir=tmp_path / "old")
+    trained(make=make, run_dir=tmp_path / "new")
+    assert "edition" not in json.loads((tmp_path / "old" / "config.json").read_text())
+    assert [barrier_after_resuming(tmp_path / name) for name in ("old", "new")] == [0, 1]

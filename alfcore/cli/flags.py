@@ -4,7 +4,7 @@ import copy
 import dataclasses
 import inspect
 import json
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from functools import partial
 from typing import Annotated, Any, Literal, NamedTuple, get_args, get_origin
 
@@ -39,9 +39,15 @@ class Omissible(NamedTuple):
 
 
 def flag_group(
-    owner: Callable[..., Any], omit: Sequence[str] = (), defaults: Mapping[str, Any] | None = None
+    owner: Callable[..., Any],
+    omit: Collection[str] = (),
+    defaults: Mapping[str, Any] | None = None,
+    chosen: Collection[str] = (),
 ) -> Any:
-    """A dataclass for tyro, with each option of `owner` that can be written as text."""
+    """A dataclass for tyro, with each option of `owner` that can be written as text.
+
+    For the `chosen` options, the help says that `auto` decides, and shows no default.
+    """
     descriptions, fields = descriptions_of(owner), []
     for name, option in options_of(owner).items():
         option = option._replace(default=(defaults or {}).get(name, option.default))
@@ -49,7 +55,9 @@ def flag_group(
             field = dataclasses.field()
             if option.default is not inspect.Parameter.empty:
                 field = dataclasses.field(default_factory=partial(copy.copy, option.default))
-            described = Annotated[kind, tyro.conf.arg(help=descriptions.get(name, ""))]  # type: ignore[valid-type]
+            hint = "(default: chosen for the task)" if name in chosen else None
+            text = tyro.conf.arg(help=descriptions.get(name, ""), help_behavior_hint=hint)
+            described = Annotated[kind, text]  # type: ignore[valid-type]
             fields.append((name, described, field))
     return dataclasses.make_dataclass(
         owner.__name__, fields, kw_only=True, namespace={"__doc__": " "}

@@ -11,17 +11,18 @@ from typing import Any
 from alfcore.algorithms import Agent, Algorithm, Part, RewardPart
 from alfcore.algorithms.composed.agent import ROLES
 from alfcore.algorithms.naming import built_in, is_algorithm
+from alfcore.cli import choosing
 from alfcore.cli.closing import print_evaluation
 from alfcore.cli.config_file import ConfigFile, read_config
-from alfcore.cli.flags import Omissible, flag_group, parse, positional
+from alfcore.cli.flags import Omissible, flag_group, given_flags, parse, positional
 from alfcore.data import Dataset
-from alfcore.environments import FunctionalEnvironment, make_env
+from alfcore.environments import AlfEnvironment, FunctionalEnvironment, make_env
 from alfcore.environments.blueprint import merge_kwargs
 from alfcore.environments.functional import FunctionalBatch
 from alfcore.environments.naming import BUILT_IN, import_object
 from alfcore.networks.memory.memories import Memory
 from alfcore.options import options_of, suggest
-from alfcore.training import train
+from alfcore.training import auto, train
 
 _NUM_ENVS = 8
 
@@ -45,46 +46,78 @@ def main(arguments: Sequence[str]) -> int:
     """Train an algorithm in an environment or from data, and print its evaluation."""
     if not arguments or arguments[0].startswith("-"):
         return _overview(asked=list(arguments[:1]) in (["-h"], ["--help"]))
-    kind = _find_algorithm(arguments[0])
-    flags = _parse(kind, arguments)
-    run, seed, options = vars(flags.run), flags.run.seed, vars(flags.algorithm)
+    kind = None if arguments[0].lower() == "auto" else _find_algorithm(arguments[0])
+    flags, given = _parse(kind, arguments)
+    run = vars(flags.run)
     if not (flags.env or run["data"]):
         raise ValueError(f"Name an environment after {arguments[0]}, or a dataset with --data.")
+    with contextlib.ExitStack() as stack:
+        algorithm, env = _build(kind, flags, stack) if kind else _choose(flags, given, stack)
+        result = train(algorithm, env, **run)
+        if env:
+            print_evaluation(result, env, run)
+    return 0
+
+
+def _build(
+    kind: type[Algorithm], flags: Any, stack: contextlib.ExitStack
+) -> tuple[Algorithm, AlfEnvironment | None]:
+    seed, options = flags.run.seed, vars(flags.algorithm)
     if issubclass(kind, RewardPart):
         kind, options = Agent, vars(flags.controller) | {"reward": kind, "reward_options": options}
     if issubclass(kind, Agent):
         for role in ROLES:
             if isinstance(name := options.get(role), str) and ":" in name:
                 options[role] = _find_algorithm(name)
-    with contextlib.ExitStack() as stack:
-        env = None
-        if flags.env:
-            env = stack.enter_context(make_env(flags.env, seed=seed, **vars(flags.environment)))
-            specs = env.observation_spec(), env.action_spec()
+    env = None
+    if flags.env:
+        env = stack.enter_context(make_env(flags.env, seed=seed, **vars(flags.environment)))
+        specs = env.observation_spec(), env.action_spec()
+    else:
+        data = Dataset.load(flags.run.data, verify=False)
+        specs = data.observation_spec, data.action_spec
+    if isinstance(env, FunctionalBatch) and options.get("model", "") is None:
+        options["model"] = _rules(flags)
+    return kind(*specs, seed=seed, **options), env
+
+
+def _choose(
+    flags: Any, given: set[str], stack: contextlib.ExitStack
+) -> tuple[Algorithm, AlfEnvironment | None]:
+    run, env = flags.run, None
+    groups = (vars(getattr(flags, title)) for title in choosing.CANDIDATES)
+    options = {name: value for group in groups for name, value in group.items() if name in given}
+    if flags.env:
+        settings = vars(flags.environment) | {"seed": run.seed}
+        if "num_envs" in given:
+            env = stack.enter_context(make_env(flags.env, **settings))
         else:
-            data = Dataset.load(run["data"], verify=False)
-            specs = data.observation_spec, data.action_spec
-        if isinstance(env, FunctionalBatch) and options.get("model", "") is None:
-            factory = BUILT_IN.get(flags.env) or import_object(flags.env)
-            is_built = isinstance(factory, FunctionalEnvironment)
-            options["model"] = (
-                factory if is_built else partial(factory, **flags.environment.env_kwargs)
-            )
-        result = train(kind(*specs, seed=seed, **options), env, **run)
-        if env:
-            print_evaluation(result, env, run)
-    return 0
+            chosen = choosing.make_chosen_env(flags.env, settings, vars(run), options)
+            env = stack.enter_context(chosen)
+    if isinstance(env, FunctionalBatch) and env.players == 2 and not run.data:
+        options.setdefault("model", _rules(flags))
+    return auto(env, run.steps, data=run.data, device=run.device, seed=run.seed, **options), env
 
 
-def _parse(kind: type[Algorithm], arguments: Sequence[str]) -> Any:
-    owners: dict[str, tuple[Any, list[str]]] = {
-        "run": (train, ["algorithm", "env", "eval_env", "callbacks"]),
-        "environment": (make_env, ["env", "seed", "auto_reset"]),
-        "algorithm": (kind, ["seed"]),
+def _rules(flags: Any) -> Any:
+    """Those of a functional environment, in a form that the run can save."""
+    factory = BUILT_IN.get(flags.env) or import_object(flags.env)
+    is_built = isinstance(factory, FunctionalEnvironment)
+    return factory if is_built else partial(factory, **flags.environment.env_kwargs)
+
+
+def _parse(kind: type[Algorithm] | None, arguments: Sequence[str]) -> tuple[Any, set[str]]:
+    """The flags by group, and the names of those that the arguments or their file have set."""
+    owners: dict[str, tuple[Any, set[str]]] = {
+        "run": (train, {"algorithm", "env", "eval_env", "callbacks"}),
+        "environment": (make_env, {"env", "seed", "auto_reset"}),
     }
-    if issubclass(kind, RewardPart):
-        owners["algorithm"] = kind, ["seed", "memory"]
-        owners["controller"] = ControllerOptions, []
+    taken = {"seed", "memory"} if kind and issubclass(kind, RewardPart) else {"seed"}
+    for title, candidate in ({"algorithm": kind} if kind else choosing.CANDIDATES).items():
+        owners[title] = candidate, taken
+        taken = taken | options_of(candidate).keys()
+    if kind and issubclass(kind, RewardPart):
+        owners["controller"] = ControllerOptions, set()
     known = {
         name: option
         for owner, omitted in owners.values()
@@ -94,25 +127,27 @@ def _parse(kind: type[Algorithm], arguments: Sequence[str]) -> Any:
     early = argparse.ArgumentParser("alfcore train", add_help=False, allow_abbrev=False)
     early.add_argument("--config")
     path = early.parse_known_args(arguments)[0].config
-    from_file = read_config(Path(path), known, list(owners)) if path else {}
+    sections = ["run", "environment", "algorithm", *owners.keys() & {"controller"}]
+    from_file = read_config(Path(path), known, sections) if path else {}
     defaults = {"num_envs": _NUM_ENVS} | from_file
+    chosen = set() if kind else (taken | {"num_envs"}) - {"seed", *from_file}
     flags = parse(
         f"train {arguments[0]}",
-        inspect.getdoc(kind),
+        inspect.getdoc(kind) if kind else choosing.SUMMARY,
         arguments[1:],
         env=Omissible(positional("ENV", 'An id, or "module:factory". --data can stand in for it.')),
         file=flag_group(ConfigFile),
-        **{name: flag_group(*owner, defaults) for name, owner in owners.items()},
+        **{name: flag_group(*owner, defaults, chosen) for name, owner in owners.items()},
     )
     environment = flags.environment
     environment.env_kwargs = merge_kwargs(from_file.get("env_kwargs"), environment.env_kwargs)
-    return flags
+    return flags, {*from_file, *given_flags(arguments)}
 
 
 def _find_algorithm(name: str) -> type[Algorithm]:
     known = built_in_algorithms()
     if ":" not in name and name.lower() not in known:
-        raise ValueError(f"There is no algorithm {name!r}. {suggest(name, known)}")
+        raise ValueError(f"There is no algorithm {name!r}. {suggest(name, ['auto', *known])}")
     kind = import_object(name) if ":" in name else known[name.lower()]
     if not is_algorithm(kind):
         raise ValueError(f"{name!r} is not an Algorithm that defines all its steps.")
@@ -121,6 +156,7 @@ def _find_algorithm(name: str) -> type[Algorithm]:
 
 def _overview(asked: bool) -> int:
     print(f"usage: alfcore train ALGORITHM [ENV] [OPTIONS]\n\n{main.__doc__}\n\nalgorithms:")
+    print(f"  {'auto':22}{choosing.SUMMARY}")
     for name, kind in built_in_algorithms().items():
         print(f"  {name:22}{(kind.__doc__ or '').splitlines()[0]}")
     print(f"  {'module:Class':22}Your own.\n\nalfcore train ALGORITHM --help lists the options.")

@@ -86,6 +86,16 @@ class Categorical(Family, parameters=["logits"], settings=["spec"]):
         """Return the entropy, `[*batch]`, of a uniform distribution over the allowed choices."""
         return self._sum_event((self.logits > _FORBIDDEN).sum(-1).log())
 
+    def kl_from_uniform(self) -> Tensor:
+        """Return KL(u || self), `[*batch]`, where u is uniform over the allowed choices.
+
+        Unlike the entropy, it grows without limit as the probability of a choice nears 0.
+        """
+        is_allowed = self.logits > _FORBIDDEN
+        count = is_allowed.sum(-1)
+        mean_log_prob = torch.where(is_allowed, self.log_probs, 0.0).sum(-1) / count
+        return -self._sum_event(mean_log_prob + count.log())
+
     def _to_value(self, index: Tensor) -> Tensor:
         if self.spec is None:
             return index

@@ -63,6 +63,10 @@ class AlfEnvironment(abc.ABC):
     """What `render` gives, in Gymnasium's terms, such as "rgb_array"."""
     frame_stacks: Mapping[str, int] | None = None
     """Where a preset stacks frames in the observation, as the replay's `frame_stacks` takes it."""
+    time_limit: int | None = None
+    """The most steps that an episode can have, where that is known."""
+    may_terminate = True
+    """False where it is known that only the time limit ends an episode."""
     _needs_copies = True
     """Our own subclasses write to no tensor that they take or have returned."""
     _render_fps = 30.0

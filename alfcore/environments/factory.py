@@ -1,6 +1,7 @@
 """`make_env`, which picks the right adapter for whatever it is given."""
 
 import functools
+import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import Annotated, Any, Literal
 
@@ -170,6 +171,7 @@ def _note_repeat(env: Any, action_repeat: int) -> None:
         env.close()
         raise ValueError("action_repeat could repeat an action that the action mask has barred.")
     env._action_repeat = action_repeat
+    env.time_limit = env.time_limit and math.ceil(env.time_limit / action_repeat)
 
 
 def _refuse_gym_options(env: Any, options: dict[str, Any]) -> None:

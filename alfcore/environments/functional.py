@@ -134,7 +134,7 @@ class FunctionalBatch(AlfEnvironment):
         self.players = check_option("players", rules.players, Literal[1, 2])
         env_info_spec = self._with_player(rules.env_info_spec, lambda: _PLAYER_SPEC)
         super().__init__(*specs, env_info_spec, batch_size=batch_size, seed=seed)
-        self.rules, self._limit = rules, max_episode_steps or rules.max_episode_steps
+        self.rules, self.time_limit = rules, max_episode_steps or rules.max_episode_steps
         if type(rules).render is not FunctionalEnvironment.render:
             self.render_mode = getattr(rules, "render_mode", "rgb_array")
         self._reader = ObservationReader(rules.observation_spec, rules.action_spec)
@@ -151,7 +151,7 @@ class FunctionalBatch(AlfEnvironment):
                 f"and terminated of {tuple(terminated.shape)} for a batch of {self.batch_size}."
             )
         elapsed = world.elapsed + 1
-        ended = terminated | (elapsed >= self._limit) if self._limit else terminated
+        ended = terminated | (elapsed >= self.time_limit) if self.time_limit else terminated
         step_type = torch.where(ended, StepType.LAST, StepType.MID).int()
         stepped = TimeStep(step_type, reward.float(), (~terminated).float(), prev_action=action)
         return self._shown(

@@ -5,6 +5,7 @@ from alfcore.training.acting.collector import Collector
 from alfcore.training.acting.evaluation import Evaluation, evaluate
 from alfcore.training.acting.policy import Policy
 from alfcore.training.acting.recording import record
+from alfcore.training.choosing.choice import auto
 from alfcore.training.deployment.deploying import load_policy, play
 from alfcore.training.deployment.exporting import export
 from alfcore.training.deployment.plotting import plot
@@ -30,6 +31,7 @@ __all__ = [
     "Run",
     "SavedRun",
     "annotate",
+    "auto",
     "compile_model",
     "evaluate",
     "export",

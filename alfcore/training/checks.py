@@ -65,11 +65,15 @@ def warn_of_wrapper_statistics(env: AlfEnvironment) -> None:
         )
 
 
-def warn_of_privileged_group(algorithm: Algorithm, env: AlfEnvironment) -> None:
+def has_privileged_group(env: AlfEnvironment | None) -> bool:
     """Isaac Lab's "critic" group holds what a real robot cannot sense."""
-    spec = env.observation_spec()
-    has_group = isinstance(env, TensorSimulator) and isinstance(spec, Mapping) and "critic" in spec
-    if has_group and "critic_only" in algorithm.options and not algorithm.critic_only:
+    spec = env.observation_spec() if isinstance(env, TensorSimulator) else ()
+    return isinstance(spec, Mapping) and "critic" in spec and len(spec) > 1
+
+
+def warn_of_privileged_group(algorithm: Algorithm, env: AlfEnvironment) -> None:
+    is_unused = "critic_only" in algorithm.options and not algorithm.critic_only
+    if is_unused and has_privileged_group(env):
         warnings.warn(
             'The actor reads the observation group "critic" too, and will need it when deployed. '
             'To keep it for the critic, pass critic_only=["critic"] or --critic-only critic.',

@@ -30,6 +30,11 @@ def connect(timeout: float) -> None:
         atexit.register(_disconnect)
 
 
+def is_first_rank() -> bool:
+    """Whether this process speaks for the run. It knows that before it has joined the others."""
+    return not int(os.environ.get("RANK", 0))
+
+
 def _disconnect() -> None:
     if dist.is_initialized():
         # gloo's threads may need the GIL to free their last tensors, and abort once Python ends.

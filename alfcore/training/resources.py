@@ -14,17 +14,22 @@ from alfcore.networks.network import device_of
 _SMALL_NETWORK = 100_000
 
 
+def available(device: torch.device | str) -> torch.device:
+    """The device, once it has been seen to work."""
+    if str(device) == "cuda" and "LOCAL_RANK" in os.environ:  # torchrun: a GPU for each rank
+        device = f"cuda:{os.environ['LOCAL_RANK']}"
+    try:
+        torch.zeros(1, device=device).cpu()  # "meta" holds no values
+    except (RuntimeError, AssertionError, ImportError) as error:
+        reason = str(error).partition("\n")[0][:200]
+        raise ValueError(f"device {str(device)!r} is not available: {reason}") from None
+    return torch.device(device)
+
+
 def move(algorithm: Algorithm, device: torch.device | str | None) -> torch.device:
     """Move the algorithm if a device is given, and return the one that it is on."""
     if device is not None:
-        if str(device) == "cuda" and "LOCAL_RANK" in os.environ:  # torchrun: a GPU for each rank
-            device = f"cuda:{os.environ['LOCAL_RANK']}"
-        try:
-            torch.zeros(1, device=device).cpu()  # "meta" holds no values
-        except (RuntimeError, AssertionError, ImportError) as error:
-            reason = str(error).partition("\n")[0][:200]
-            raise ValueError(f"device {str(device)!r} is not available: {reason}") from None
-        algorithm.to(device)
+        algorithm.to(available(device))
     placed = device_of(algorithm)
     if placed.type == "cuda" and "LOCAL_RANK" in os.environ:
         torch.cuda.set_device(placed)  # or NCCL and a bare "cuda" would use GPU 0 on every rank

@@ -129,6 +129,7 @@ class Optimize(UpdateRule):
         learning_rate: A number, or a tensor such as a scheduled option, which is read at each step.
         optimizer: A name, or a callable `(parameters, lr=...)` that returns an optimizer.
         max_grad_norm: Clip the joint norm of all gradients to this. `None` does not clip.
+        rate_factor: A tensor that multiplies the learning rate, and is also read at each step.
     """
 
     def __init__(
@@ -136,14 +137,19 @@ class Optimize(UpdateRule):
         learning_rate: float | Tensor,
         optimizer: OptimizerLike = "adam",
         max_grad_norm: float | None = None,
+        rate_factor: Tensor | None = None,
     ) -> None:
         if isinstance(optimizer, str) and optimizer not in _OPTIMIZERS:
             raise ValueError(f"optimizer must be one of {list(_OPTIMIZERS)}, not {optimizer!r}.")
         self.learning_rate, self.max_grad_norm = learning_rate, max_grad_norm
-        self._is_built_in = isinstance(optimizer, str)
+        self._is_built_in, self._rate_factor = isinstance(optimizer, str), rate_factor
         self._make, self._settings = (
             _OPTIMIZERS[optimizer] if isinstance(optimizer, str) else (optimizer, {})
         )
+
+    def _rate(self) -> float | Tensor:
+        factor = self._rate_factor
+        return self.learning_rate if factor is None else self.learning_rate * factor
 
     def initial_state(self, parameters: Sequence[Tensor]) -> OptimizerState:
         optimizer = self._make(parameters, lr=float(self.learning_rate), **self._settings)
@@ -189,7 +195,7 @@ class Optimize(UpdateRule):
         gradients = [_laid_out_like(*pair) for pair in zip(parameters, direction, strict=True)]
         if self._is_built_in and _is_plain_adam(state) and not torch.compiler.is_compiling():
             with without_gradient():
-                _step_adam(parameters, gradients, state, float(self.learning_rate))
+                _step_adam(parameters, gradients, state, float(self._rate()))
         else:
             self._step(parameters, gradients, state)
 
@@ -198,11 +204,11 @@ class Optimize(UpdateRule):
     ) -> None:
         """Lend the optimizer these tensors, which in a trace are not those it was built with."""
         optimizer, [group] = state.optimizer, state.optimizer.param_groups
-        lent: dict[str, Any] = {"params": list(parameters), "lr": self.learning_rate}
+        lent: dict[str, Any] = {"params": list(parameters), "lr": self._rate()}
         if torch.compiler.is_compiling():  # the compiler does its own fusing
             lent |= {name: False for name in ("fused", "foreach") if name in group}
         else:
-            lent["lr"] = float(self.learning_rate)
+            lent["lr"] = float(lent["lr"])
         kept, own_state = {name: group[name] for name in lent}, optimizer.state
         try:
             group.update(lent)

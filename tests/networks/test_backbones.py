@@ -10,7 +10,15 @@ import alfcore
 from alfcore import cli, testing
 from alfcore.algorithms import DQN, IQL, PPO, SAC, TD3, Agent, Merlin
 from alfcore.algorithms.naming import built_in
-from alfcore.networks import MLP, ActionValues, CategoricalValue, Residual, build_backbone
+from alfcore.networks import (
+    MLP,
+    ActionValues,
+    CategoricalValue,
+    PatchEncoder,
+    Residual,
+    Spherical,
+    build_backbone,
+)
 from alfcore.options import options_of
 from alfcore.specs import BoundedTensorSpec, TensorSpec
 from alfcore.testing.learning import build
@@ -160,3 +168,29 @@ def test_critics_may_not_share_one_module():
     layer = nn.Linear(3, 3)
     with pytest.raises(ValueError, match="a new module at each call"):
         ActionValues(3, BoundedTensorSpec((), torch.int64), members=2, backbone=lambda size: layer)
+
+
+def test_a_spherical_backbone_keeps_features_at_length_one_but_tells_sizes_apart():
+    *blocks, gain = Spherical([6, 6])(input_size=2)
+    features = torch.tensor([[1.0, 2.0], [10.0, 20.0], [0.0, 0.0]])
+    for block in blocks:
+        features = block(features)
+        assert features.norm(dim=-1).tolist() == pytest.approx([1, 1, 1])
+    assert (features[0] - features[1]).norm() > 0.1
+    assert gain(features).square().mean().item() == pytest.approx(1)
+
+
+def test_a_spherical_block_starts_a_share_of_the_way_to_its_layers_result():
+    _, block, _, _ = Spherical([2, 2])(input_size=2)
+    block.layers = nn.Linear(2, 2)
+    block.layers.weight.data[:], block.layers.bias.data[:] = 0, torch.tensor([0.0, 7.0])
+    moved = block(torch.tensor([[1.0, 0.0]]))  # to (2/3, 1/3), with two blocks
+    assert moved[0].tolist() == pytest.approx([2 / 5**0.5, 1 / 5**0.5])
+
+
+def test_the_patch_encoder_is_a_convolution():
+    encoder, images = PatchEncoder(TensorSpec((6, 7, 2)), filters=4), torch.randn(3, 6, 7, 2)
+    linear, *rest = encoder.layers
+    kernels = linear.weight.view(4, 3, 3, 2).permute(0, 3, 1, 2)
+    expected = torch.conv2d(images.permute(0, 3, 1, 2), kernels, linear.bias).permute(0, 2, 3, 1)
+    torch.testing.assert_close(encoder(images), nn.Sequential(*rest)(expected).flatten(1))

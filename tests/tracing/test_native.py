@@ -303,6 +303,27 @@ def test_noise_is_that_of_the_seed():
     assert_as_torch(noise, torch.randn(6, 7))
 
 
+@pytest.mark.parametrize("affine", [True, False])
+def test_normalisations_and_elu_with_their_gradients_and_statistics(affine, left_to_torch):
+    def normalised(x, weight, bias, mean, variance):
+        scaling = (weight, bias) if affine else (None, None)
+        return [
+            F.batch_norm(x[0], mean.clone(), variance.clone(), *scaling),
+            F.batch_norm(x[1], mean, variance, *scaling, training=True, momentum=0.3),
+            F.batch_norm(x[2].detach(), mean, variance, *scaling),  # by the new statistics
+            F.layer_norm(x, [20], *scaling, eps=0.1),
+            F.layer_norm(x[0].T, [7]),
+            F.elu(x * weight + bias, 0.7),
+            F.elu_(x * 2),
+        ]
+
+    shapes = (3, 7, 20), (20,), (20,)
+    inputs = [(1 + 2 * torch.randn(shape)).requires_grad_() for shape in shapes]
+    statistics = torch.randn(20), torch.rand(20) + 0.5
+    assert_as_torch(with_gradients(normalised), *inputs, *statistics, tolerance=1e-4)
+    assert not left_to_torch
+
+
 def test_what_has_no_formula_is_left_to_torch(left_to_torch):
     net = nn.Sequential(nn.Conv2d(2, 3, 3), nn.BatchNorm2d(3), nn.GELU(), nn.MaxPool2d(2))
 

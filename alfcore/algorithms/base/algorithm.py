@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from alfcore import nest
 from alfcore.algorithms.base.declared import Declared
+from alfcore.algorithms.base.defaults import defaults_in, edition
 from alfcore.nest import Nest
 from alfcore.nest.fields import is_under
 from alfcore.networks.inputs.normalizers import ImageNormalizer
@@ -67,6 +68,8 @@ class Algorithm(Declared):
     """Inherited options that mean nothing in this class, which it and its subclasses refuse."""
     renamed_weights: ClassVar[dict[str, str]] = {}
     """Maps the names that weights or submodules had in older checkpoints to their present ones."""
+    earlier_defaults: ClassVar[dict[int, dict[str, Any]]] = {}
+    """By edition, the values that later options take in the runs that were saved without them."""
     plays_both_seats: ClassVar[bool] = False
     """Whether its values change sign with the player, as training in a game for two needs."""
     ignores_rewards: ClassVar[bool] = False
@@ -98,10 +101,13 @@ class Algorithm(Declared):
         """Paths of the observation that acting does not depend on. A policy needs none of them."""
         self.model_players: int | None = None
         """How many players the rules that it plans with have, if it has such rules."""
+        self.chosen_because = ""
+        """If `auto` has built it, the reason for that choice."""
         self.eager_methods: set[str] = set()
         """Names of methods that this instance never compiles, beside those marked `@eager`."""
         self.register_load_state_dict_pre_hook(_rename_weights)  # type: ignore[no-untyped-call]
-        self.options = resolve_options(type(self), options)
+        self._edition = edition.get()
+        self.options = resolve_options(type(self), defaults_in(self._edition, type(self)) | options)
         for name, value in self.options.items():
             # A module given as an option becomes a submodule where it is used, not here.
             object.__setattr__(self, name, value)

@@ -1,15 +1,23 @@
 """Proximal policy optimisation (Schulman et al. 2017)."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import Any, ClassVar
 
-from alfcore import ops
-from alfcore.algorithms.base.actor_critic import ActorCritic
+import torch
+from torch import Tensor, nn
+
+from alfcore import nest, ops
+from alfcore.algorithms.base.actor_critic import ActorCritic, Estimates
 from alfcore.algorithms.toolkit.option_groups import RolloutOptions
-from alfcore.distributions import compute_kl, compute_log_probability
+from alfcore.distributions import Categorical, compute_kl, compute_log_probability
 from alfcore.nest import Nest
+from alfcore.networks import PopArt
 from alfcore.options import NonNegative, Positive
 from alfcore.steps import Experience, LossInfo
-from alfcore.updates import LinearSchedule, Phase, Rollout, Scheduled
+from alfcore.updates import LinearSchedule, Optimize, Phase, Rollout, Scheduled, Update
+
+_RATE_CHANGE, _MOST_RATE_CHANGE = 1.5, 10.0
 
 
 class PPO(RolloutOptions, ActorCritic):
@@ -26,6 +34,8 @@ class PPO(RolloutOptions, ActorCritic):
         True
     """
 
+    earlier_defaults: ClassVar = {1: {"barrier": 0.0}}
+
     learning_rate: Scheduled = Scheduled(LinearSchedule(1e-3))
     entropy_weight: Scheduled = Scheduled(LinearSchedule(0.02))
     clip: Scheduled = Scheduled(0.2)
@@ -34,8 +44,22 @@ class PPO(RolloutOptions, ActorCritic):
     """The weight of a penalty on the KL divergence from the policy that acted."""
     max_kl: Positive | None = None
     """Stop training on a rollout once the KL divergence exceeds this."""
+    target_kl: Positive | None = None
+    """Steer the learning rate so that training on a rollout moves the policy by this KL divergence.
+    The rate stays within a factor of 10 of `learning_rate`."""
+    barrier: NonNegative = 1.0
+    """The weight of a penalty that keeps every discrete choice in use, as a multiple of
+    `entropy_weight`. The entropy alone cannot bring back a choice that has become rare."""
     normalize_advantages: bool = True
     """Standardise the advantages of each rollout."""
+    normalize_values: bool = False
+    """Let the critic learn its targets standardised by their running statistics."""
+
+    def build(self) -> None:
+        super().build()
+        if self.normalize_values:
+            self.value_head: Any = PopArt(self.value_head)
+        self.rate_factor = nn.Buffer(torch.ones(())) if self.target_kl else None
 
     def preprocess_experience(self, experience: Experience) -> Experience:
         experience = super().preprocess_experience(experience)
@@ -51,8 +75,40 @@ class PPO(RolloutOptions, ActorCritic):
         losses = {"policy": ops.clipped_surrogate_loss(ratio, targets.advantage, self.clip)}
         if self.kl_weight:
             losses["kl"] = self.kl_weight * compute_kl(experience.rollout_info.policy, policy)
+        choices = [leaf for leaf in nest.flatten(policy) if isinstance(leaf, Categorical)]
+        if self.barrier and choices:
+            narrowness = sum(leaf.kl_from_uniform() for leaf in choices)
+            losses["barrier"] = self.barrier * self.entropy_weight * narrowness
         metrics = {"kl": ratio - 1 - log_ratio, "clip_fraction": (ratio - 1).abs() > self.clip}
         return LossInfo(losses, metrics)
+
+    def loss(self, experience: Experience, estimates: Estimates) -> LossInfo:
+        info = super().loss(experience, estimates)
+        if not isinstance(self.value_head, PopArt):
+            return info
+        return info.with_losses(value=info.losses["value"] / self.value_head.deviation.square())
+
+    def after_iteration(self, experience: Experience) -> None:
+        # These come first, as the normalisers are still those that the rollout was trained with.
+        if isinstance(self.value_head, PopArt):
+            targets = self.preprocess_experience(experience).extras.value
+            self.value_head.update(targets[experience.valid])
+        if self.rate_factor is not None and self.target_kl:
+            _steer(self.rate_factor, self._kl_since(experience) / self.target_kl)
+        super().after_iteration(experience)
+
+    def update_for(
+        self,
+        trains: Sequence[nn.Module | Tensor],
+        losses: Sequence[str] | None = None,
+        **fields: Any,
+    ) -> Update:
+        rule = Optimize(self.learning_rate, self.optimizer, self.max_grad_norm, self.rate_factor)
+        return replace(super().update_for(trains, losses, **fields), rule=rule)
+
+    def logged_learning_rates(self) -> dict[str, float]:
+        factor = 1.0 if self.rate_factor is None else float(self.rate_factor)
+        return {name: factor * rate for name, rate in super().logged_learning_rates().items()}
 
     def phases(self) -> list[Phase]:
         window = self.sequence_length if self.memory else 1
@@ -61,3 +117,14 @@ class PPO(RolloutOptions, ActorCritic):
 
     def _moved_too_far(self, metrics: Mapping[str, float]) -> bool:
         return self.max_kl is not None and metrics["kl"] > self.max_kl
+
+    def _kl_since(self, rollout: Experience) -> Tensor:
+        """How far the policy has moved from the one that collected the rollout."""
+        policy, _ = self.action_distribution(rollout.time_step, nest.index(rollout.state, 0))
+        return ops.masked_mean(compute_kl(rollout.rollout_info.policy, policy), rollout.valid)
+
+
+def _steer(rate_factor: Tensor, share_of_target: Tensor) -> None:
+    """Raise the rate if the policy has moved less than half as far as wanted, or the reverse."""
+    direction = (share_of_target < 0.5).float() - (share_of_target > 2).float()
+    rate_factor.mul_(_RATE_CHANGE**direction).clamp_(1 / _MOST_RATE_CHANGE, _MOST_RATE_CHANGE)

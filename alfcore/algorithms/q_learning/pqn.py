@@ -33,14 +33,14 @@ class PQN(RolloutOptions, ValueHeadOptions, RewardOptions, ValueBased):
     hidden_sizes: Sequence[Count] = (128, 128)
     activation: Activation = "relu"
     backbone: Backbone | None = MLP(norm="layer")
-    learning_rate: Scheduled = Scheduled(LinearSchedule(5e-4))
+    learning_rate: Scheduled = Scheduled(LinearSchedule(1e-3))
     max_grad_norm: Positive | None = 10.0
     unroll_length: Count | None = 32
     epochs: Count = 2
     batch_size: Count = 128
     td_lambda: Fraction = 0.65
     """The lambda of the returns: from one-step targets (0) to the rollout's own returns (1)."""
-    epsilon: Scheduled = Scheduled(LinearSchedule(1.0, 0.05, until=0.1), Fraction)
+    epsilon: Scheduled = Scheduled(LinearSchedule(1.0, 0.01, until=0.1), Fraction)
     """The probability of a random legal action."""
 
     @override

@@ -30,6 +30,8 @@ from alfcore.options import Count, NonNegative, Rate
 from alfcore.steps import AlgStep, Experience
 from alfcore.updates import Scheduled
 
+_NO_LIMIT = 1e8
+
 
 class Embedding(nn.Module):
     """A code for an observation's features, and one for them and an action."""
@@ -132,6 +134,8 @@ class TD7(TD3):
         fixed = [Target(each, self.target_rate or 1, self.target_every) for each in self.embeddings]
         self.critic.values.embedding, self.actor.embedding = fixed[0].network, fixed[-1].network
         self.target, self.target_actor = map(self.build_target, (self.critic, self.actor))
+        self.target.network.lowest.fill_(-_NO_LIMIT)  # until there are earlier targets to go by
+        self.target.network.highest.fill_(_NO_LIMIT)
         self.fixed_embeddings = nn.ModuleList(fixed)  # last, as targets move in this order
 
     @override

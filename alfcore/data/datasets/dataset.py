@@ -182,6 +182,11 @@ class Dataset:
         return f"Dataset of {len(self):,} episodes and {self.steps:,} steps"
 
     @property
+    def has_rewards(self) -> bool:
+        """Whether any recorded reward is other than 0."""
+        return bool(self._arrays["rewards"].any())
+
+    @property
     def returns(self) -> Array:
         """The undiscounted return of each episode, from its recorded rewards."""
         rewards, spans = self._arrays["rewards"], self._contents.table[:, :2]

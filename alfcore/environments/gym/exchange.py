@@ -106,12 +106,29 @@ class Traits(NamedTuple):
     render_mode: str | None
     render_fps: float | None
     is_normalized: bool = False
+    time_limit: int | None = None
+    may_terminate: bool = True
 
     @classmethod
     def of(cls, env: Any) -> Self:
         fps = env.metadata.get("render_fps")
         has_mask_method = env.has_wrapper_attr(MASK_METHOD)
-        return cls(Spaces.of(env), has_mask_method, env.render_mode, fps, is_normalized(env))
+        of_layers = is_normalized(env), _time_limit(env), _may_terminate(env)
+        return cls(Spaces.of(env), has_mask_method, env.render_mode, fps, *of_layers)
+
+
+def _time_limit(env: Any) -> int | None:
+    """That of the outermost `TimeLimit` wrapper."""
+    name = "_max_episode_steps"  # the environment's spec has it only if an id was given
+    limit = env.get_wrapper_attr(name) if env.has_wrapper_attr(name) else None
+    return limit if isinstance(limit, int) else None
+
+
+def _may_terminate(env: Any) -> bool:
+    """Only DeepMind Control tells: a task that cannot terminate inherits `get_termination`."""
+    task = getattr(getattr(env.unwrapped, "_env", None), "task", None)  # where shimmy keeps it
+    method = getattr(task, "get_termination", None)
+    return getattr(method, "__qualname__", "") != "Task.get_termination"
 
 
 def is_normalized(env: Any) -> bool:

@@ -63,7 +63,8 @@ class DrivenEnvironment(AlfEnvironment):
         self._pack_observation, self._pack_info = packer(spec.observation), packer(spec.env_info)
         self._env_id = torch.arange(batch_size, dtype=torch.int32)
         self._is_closed, self.auto_reset = False, driver.exchange.options.auto_reset
-        self.render_mode = driver.traits.render_mode
+        self.render_mode, self.time_limit = driver.traits.render_mode, driver.traits.time_limit
+        self.may_terminate = driver.traits.may_terminate
         self._is_normalized = driver.traits.is_normalized
         self._render_fps = driver.traits.render_fps or self._render_fps
 

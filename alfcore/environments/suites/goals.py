@@ -54,6 +54,15 @@ def goal_functions(
     return {name: partial(env._call_first, _for_each_goal, name) for name in names}
 
 
+def is_goal_env(env: AlfEnvironment | None) -> bool:
+    """Whether hindsight finds all that it needs under Gymnasium-Robotics' names."""
+    try:
+        goal_functions(env, "achieved_goal", "desired_goal")
+    except ValueError:
+        return False
+    return True
+
+
 def _for_each_goal(
     env: gymnasium.Env[Any, Any], name: str, achieved: Any, desired: Any, info: Any
 ) -> Any:

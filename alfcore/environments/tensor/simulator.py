@@ -60,6 +60,7 @@ class TensorSimulator(AlfEnvironment):
         super().__init__(seen, done, batch_size=size, seed=seed)
         self.simulator = simulator
         self.render_mode = contract.attribute(simulator, "render_mode")
+        self.time_limit = contract.attribute(simulator, "max_episode_length")
         self._reader, self._pack_action = Reader(self.time_step_spec(), size), packer(done)
         self._device = torch.device(contract.attribute(simulator, "device") or "cpu")
         self._noise = RandomState(self._device, torch.Generator().seed())

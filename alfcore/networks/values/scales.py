@@ -80,7 +80,8 @@ class PopArt(nn.Module):
     @torch.no_grad()
     def update(self, targets: Tensor) -> None:
         """Move the statistics towards those of `targets`, `[N]`, unless all of those are equal."""
-        variance, batch_mean = torch.var_mean(targets, correction=0)
+        batch_mean = targets.mean()
+        variance = (targets - batch_mean).square().mean()
         if not variance.sqrt() > _LEAST_SPREAD * batch_mean.abs():
             return
         share = (1 / self.updates.add_(1)).clamp_min(self.rate)

@@ -31,6 +31,8 @@ _READ_TOGETHER = 1024
 """Short rollouts wait until they have so many steps, as reading a few costs as much."""
 _MARGIN, _SHARE_AT_BOUNDS = 0.01, 0.95
 """An action is at a bound within this share of its range, and too many are above this share."""
+_SHARE_AT_LIMITS = 0.5
+"""Of a categorical critic's targets, more than this share must not be on its two end atoms."""
 _DIVERGENCE = 10.0
 """How many times the largest possible return a mean value may be."""
 
@@ -82,6 +84,7 @@ class Health:
             *self._huge_values(),
             *self._actions_at_bounds(),
             *self._diverging_values(record),
+            *self._clipped_values(record),
         ]
         for name, message in symptoms:
             if name not in self._reported:
@@ -237,6 +240,19 @@ class Health:
                     'updates_per_step, or try backbone={"name": "mlp", "norm": "layer"}.'
                 )
                 yield "values", message
+
+    def _clipped_values(self, record: Mapping[str, float]) -> Iterator[tuple[str, str]]:
+        """Early on, a critic's histogram is still flat, and its scale still settles."""
+        if self._learner.steps < _EVIDENCE:
+            return
+        for name, share in record.items():
+            if name.endswith("/target_at_limits") and share > _SHARE_AT_LIMITS:
+                message = (
+                    f"{share:.0%} of the critic's targets lie at an end of its range, so it cannot "
+                    "tell better returns from those. Give the value_head a wider range, or use "
+                    'value_head="quantile", which needs none.'
+                )
+                yield "limits", message
 
     @property
     def _largest_reward(self) -> float:

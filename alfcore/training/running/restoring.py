@@ -22,6 +22,7 @@ _HARMLESS = (
     "environment.worker_timeout",
     "specs.",
     "normalized_by_wrapper",
+    "chosen_because",
 )
 _SAME_EPISODES = ("environment.workers", "environment.start_method")
 

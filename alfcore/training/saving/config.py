@@ -12,6 +12,7 @@ import gymnasium
 import torch
 
 from alfcore.algorithms import Algorithm
+from alfcore.algorithms.base.defaults import FIRST_EDITION, defaults_in
 from alfcore.data import Dataset
 from alfcore.environments import AlfEnvironment
 from alfcore.environments.blueprint import map_sources, merge_kwargs
@@ -49,11 +50,14 @@ def make_config(options: TrainConfig, dataset: Dataset | None, ranks: int) -> Co
     # Scheduled options may have been assigned since it was built, also those of its parts.
     assigned = assigned_options(algorithm)
     own = {name: assigned.pop(name) for name in algorithm.options if name in assigned}
+    edition = _edition_of_parts(algorithm)
     return {
         "format": VERSION,
         "algorithm": describe(kind) if is_declared else {"$object": f"{kind.__name__}.__init__"},
         "options": describe(algorithm.options) | own,
         **({"assigned": assigned} if assigned else {}),
+        **({"edition": edition} if edition > FIRST_EDITION else {}),
+        **({"chosen_because": algorithm.chosen_because} if algorithm.chosen_because else {}),
         "environment": options.env and _describe_env(options.env),
         **({"normalized_by_wrapper": True} if options.env and options.env._is_normalized else {}),
         # Also an environment that has no recipe may repeat actions.
@@ -69,6 +73,17 @@ def make_config(options: TrainConfig, dataset: Dataset | None, ranks: int) -> Co
     }
 
 
+def _edition_of_parts(algorithm: Algorithm) -> int:
+    """A config lists all options of the algorithm, but of its parts only those that were given."""
+    _, *parts = (module for module in algorithm.modules() if isinstance(module, Algorithm))
+    return max((part._edition for part in parts if part.earlier_defaults), default=FIRST_EDITION)
+
+
+def edition_of(saved: Config) -> int:
+    """The edition whose defaults stand in for the options that a config does not list."""
+    return int(saved.get("edition", FIRST_EDITION))
+
+
 def assigned_options(algorithm: Algorithm) -> dict[str, Any]:
     """The scheduled options that have been assigned, by dotted name, as JSON data."""
     dials = dials_of(algorithm).items()
@@ -76,8 +91,9 @@ def assigned_options(algorithm: Algorithm) -> dict[str, Any]:
 
 
 def with_later_options(saved: Config, algorithm: Algorithm) -> Config:
-    """A saved config with the options that came after it. Their defaults are the old behaviour."""
+    """A saved config with the options that came after it, set to give the old behaviour."""
     defaults = {name: option.default for name, option in options_of(type(algorithm)).items()}
+    defaults |= defaults_in(edition_of(saved), type(algorithm))
     options = describe(defaults) | without_omitted(saved["options"], type(algorithm))
     return saved | {"options": options}
 
@@ -102,6 +118,11 @@ def entries(document: Any, path: str = "") -> Iterator[tuple[str, str]]:
             yield from entries(item, join_path(path, key))
     else:
         yield path, _text(document)
+
+
+def as_text(value: Any) -> str:
+    """An option's value, as a message about a config shows it."""
+    return _text(describe(value))
 
 
 def _text(document: Any) -> str:

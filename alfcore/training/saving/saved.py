@@ -15,6 +15,7 @@ import gymnasium
 from alfcore.algorithms import Algorithm
 from alfcore.algorithms.base.algorithm import current_weights
 from alfcore.algorithms.base.checks import require_same_specs
+from alfcore.algorithms.base.defaults import building_with
 from alfcore.environments import AlfEnvironment, make_env
 from alfcore.environments.blueprint import map_sources, merge_kwargs
 from alfcore.environments.suites.packages import import_suite, imports_by_argument
@@ -24,7 +25,7 @@ from alfcore.specs import spec_from_json
 from alfcore.specs.values import require_tensor_specs
 from alfcore.storage import UnreadableFileError, files
 from alfcore.storage.forms import explaining_misfit, require_like
-from alfcore.training.saving.config import Config, without_omitted
+from alfcore.training.saving.config import Config, edition_of, without_omitted
 from alfcore.training.saving.directory import RunDirectory
 from alfcore.training.saving.references import NeedsCodeError, import_trusted, rebuild
 from alfcore.training.saving.settings import Which
@@ -84,7 +85,10 @@ class SavedRun:
         if algorithm is None:
             with self.explaining("algorithm"):
                 kind, options = self._algorithm(to_act)
-            algorithm = kind(*self.specs(), **options)
+                edition = edition_of(self.config)
+            with building_with(edition):
+                algorithm = kind(*self.specs(), **options)
+            algorithm.chosen_because = str(self.config.get("chosen_because", ""))
             if not to_act:
                 with self.explaining("algorithm"):
                     self._assign_to_parts(algorithm)

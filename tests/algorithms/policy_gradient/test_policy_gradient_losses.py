@@ -5,6 +5,7 @@ import torch
 
 from alfcore import nest
 from alfcore.algorithms import A2C, PPO, QREPS, REPS, TRPO
+from alfcore.distributions import Categorical
 from alfcore.training import Learner
 from tests.on_paper import (
     CHOICE,
@@ -89,11 +90,56 @@ def test_the_value_error_and_the_present_entropy_count_by_their_weights(kind):
     batch = prepared(agent, sequence([1, 2, 4], [0, 1], [3, 4]), 0.5, 0.5)  # targets 4 and 6
     set_layer(agent.value_head, 5), set_chances(agent.actor.heads, 0.8, 0.2)
     losses = train_info(agent, batch).losses
-    assert losses.keys() == {"policy", "value", "entropy"}
+    assert losses.keys() - {"barrier"} == {"policy", "value", "entropy"}
     assert_rows(losses["value"], [0.3 * (5 - 4) ** 2, 0.3 * (10 - 6) ** 2])
     assert_rows(losses["entropy"], [-0.1 * entropy(0.8, 0.2)] * 2)
     assert trained_by(losses["value"], agent) == {"value_head"}
     assert trained_by(losses["entropy"], agent) == {"actor"}
+
+
+@pytest.mark.parametrize("rare", [0.2, 1e-6])
+def test_ppos_barrier_pulls_on_a_choice_however_rare_it_is(rare):
+    agent = PPO(SEEN, CHOICE, entropy_weight=0.1, barrier=3, **PLAIN)
+    batch = prepared(agent, sequence([0, 0], [0], [0]), 1 - rare, rare)
+    loss = train_info(agent, batch).losses["barrier"]
+    assert_rows(loss, [0.3 * (math.log(0.5 / rare) + math.log(0.5 / (1 - rare))) / 2])
+    loss[0].backward()
+    slope = agent.actor.heads.heads[0].logits.bias.grad[1].item()
+    assert slope == pytest.approx(0.3 * (rare - 0.5), rel=1e-4)
+
+
+def test_the_barrier_leaves_out_masked_choices():
+    policy = Categorical(torch.tensor([1.0, 3, 7]).log(), mask=torch.tensor([True, True, False]))
+    assert policy.kl_from_uniform().item() == pytest.approx((math.log(2) + math.log(2 / 3)) / 2)
+
+
+def test_normalised_values_keep_their_predictions_and_their_loss_is_in_deviations():
+    agent = PPO(SEEN, CHOICE, gae_lambda=0, value_weight=1, normalize_values=True, **PLAIN)
+    set_layer(agent.value_head.layer, 1)
+    batch = acted(agent, sequence([1, 2, 4], [0, 1], [3, 22]), 0.5, 0.5)  # targets 4 and 24
+    with torch.no_grad():
+        agent.after_iteration(batch)
+        batch = agent.preprocess_experience(batch)
+    assert (agent.value_head.mean, agent.value_head.deviation) == (14, 10)
+    assert agent.value(first_step(3), agent.initial_state(1)).item() == pytest.approx(3)
+    assert_rows(train_info(agent, batch).losses["value"], [0.3**2, 2.2**2])
+
+
+# From (0.5, 0.5) to (0.8, 0.2), the KL divergence is 0.223.
+@pytest.mark.parametrize(("target_kl", "factor"), [(0.11, 1 / 1.5), (0.12, 1), (0.45, 1.5)])
+def test_the_rate_is_steered_towards_the_target_kl_within_limits(target_kl, factor):
+    agent = PPO(SEEN, CHOICE, target_kl=target_kl, learning_rate=0.3, optimizer="sgd", **PLAIN)
+    batch = acted(agent, sequence([0, 0], [0], [0]), 0.5, 0.5)
+    set_chances(agent.actor.heads, 0.8, 0.2)
+    [update], weight = agent.phases()[0].updates, torch.zeros(1)
+    with torch.no_grad():
+        agent.after_iteration(batch)
+        update.rule.apply([weight], [torch.full((1,), 0.1)], update.rule.initial_state([weight]))
+        assert weight.item() == pytest.approx(-0.03 * factor)
+        for _ in range(9):
+            agent.after_iteration(batch)
+    limit = {1 / 1.5: 0.03, 1: 0.3, 1.5: 3}[factor]
+    assert agent.logged_learning_rates() == {"learning_rate": pytest.approx(limit)}
 
 
 @pytest.mark.parametrize(

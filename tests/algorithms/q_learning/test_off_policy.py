@@ -7,7 +7,21 @@ from torch import nn
 
 import alfcore
 from alfcore import Experience, TimeStep, nest, ops, testing
-from alfcore.algorithms import DDPG, DQN, SAC, TD3, TRPO, UnsupportedSpecError
+from alfcore.algorithms import (
+    DDPG,
+    DQN,
+    PQN,
+    SAC,
+    TD3,
+    TD7,
+    TQC,
+    TRPO,
+    XQC,
+    CrossQ,
+    Rainbow,
+    SimbaV2,
+    UnsupportedSpecError,
+)
 from alfcore.distributions import compute_kl
 from alfcore.networks import Target
 from alfcore.specs import BoundedTensorSpec, TensorSpec
@@ -35,11 +49,31 @@ QUICK = {
         partial(DDPG, **QUICK, noise=0.3),
         partial(TD3, **QUICK, noise=0.3),
         partial(TRPO, gamma=0.8, unroll_length=32),
+        partial(PQN, gamma=0.8, hidden_sizes=[32], epsilon=0.1, learning_rate=3e-3, batch_size=64),
     ],
     ids=lambda make: make.func.__name__,
 )
 def test_it_learns_every_probe(make):
     testing.check_algorithm(make, skip=list(testing.contract.CHECKS), steps=10_000)
+
+
+@pytest.mark.parametrize(
+    ("kind", "continuous", "options"),
+    [
+        (SimbaV2, True, {}),
+        (XQC, True, {}),
+        (CrossQ, True, {"target_rate": None, "temperature": 0.02}),
+        (TQC, True, {"temperature": 0.02}),
+        (TD7, True, {"embedding_size": 16, "noise": 0.3, "target_rate": 1, "target_every": 5}),
+        (Rainbow, False, {}),
+        (DQN, False, {"munchausen": 0.9, "epsilon": 0.3}),
+    ],
+    ids=lambda value: getattr(value, "__name__", ""),
+)
+def test_a_variant_learns_to_follow_a_cue_and_to_wait_for_a_reward(kind, continuous, options):
+    make = partial(kind, **QUICK | {"hidden_sizes": [32], "updates_per_step": 1} | options)
+    for probe in (testing.PolicyProbe, testing.TruncationProbe):
+        testing.check_learns(make, probe(continuous), steps=5000)
 
 
 def test_recurrent_prioritised_dqn_remembers_a_cue_for_ten_steps():

@@ -9,6 +9,7 @@ from gymnasium import spaces
 import alfcore
 from alfcore import AlgStep
 from alfcore.algorithms import A2C, DQN, MonteCarloQ
+from alfcore.networks import CategoricalValue
 from alfcore.training import HealthWarning
 from alfcore.training.running import health
 from tests.toys import Counter, build
@@ -40,6 +41,9 @@ class Pushing(A2C):
     def rollout_step(self, time_step, state):
         action, state, info = super().rollout_step(time_step, state)
         return AlgStep(torch.full_like(action, self.push), state, info)
+
+
+NARROW_RANGE = partial(DQN, warmup_steps=100, value_head=CategoricalValue(0, 0.1))
 
 
 class Deluded(DQN):
@@ -92,6 +96,7 @@ def test_a_healthy_or_short_run_is_quiet(case):
         ({"kind": Pushing, "continuous": True}, "100% of the actions are at their bounds"),
         ({"kind": partial(Pushing, push=-3), "continuous": True}, "at their bounds"),
         ({"kind": partial(Deluded, warmup_steps=100)}, "The values diverge: train/value is 5e+03"),
+        ({"kind": NARROW_RANGE}, "of the critic's targets lie at an end of its range"),
     ],
 )
 def test_each_symptom_is_reported_once_with_its_figure(case, text):

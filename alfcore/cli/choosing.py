@@ -1,0 +1,38 @@
+"""What `alfcore train auto` adds to `alfcore train`: its flags, and the number of environments."""
+
+import dataclasses
+from collections.abc import Mapping
+from typing import Any
+
+from alfcore.algorithms import BC, DQN, IQL, PPO, PQN, Algorithm, AlphaZero, SimbaV2
+from alfcore.environments import AlfEnvironment, make_env
+from alfcore.training.choosing.choice import choose, task_of
+
+SUMMARY = "The algorithm and the options that suit the task. A flag overrides what it chooses."
+CANDIDATES: dict[str, type[Algorithm]] = {
+    kind.__name__.lower(): kind for kind in (SimbaV2, PPO, DQN, PQN, IQL, BC, AlphaZero)
+}
+"""The command takes the flags of all these. Its help lists each under the first that has it."""
+
+
+def make_chosen_env(
+    source: str, settings: Mapping[str, Any], run: Mapping[str, Any], options: Mapping[str, Any]
+) -> AlfEnvironment:
+    """An environment with the number of copies that suits its algorithm, as one copy shows that.
+
+    `settings`, `run` and `options` are the arguments of `make_env`, `train` and the algorithm.
+    """
+    workers = settings["workers"]
+    env = make_env(source, **{**settings, "num_envs": 1, "workers": 0})
+    try:
+        task = task_of(env, run["steps"], run["data"], run["device"])
+        wanted = choose(dataclasses.replace(task, num_envs=None), options).num_envs
+    except BaseException:
+        env.close()
+        raise
+    # A simulator, a vector environment or a list comes with its own number.
+    num_envs = env.batch_size if env.batch_size > 1 else max(wanted, workers)
+    if num_envs == env.batch_size and not workers:
+        return env
+    env.close()
+    return make_env(source, **{**settings, "num_envs": num_envs})
