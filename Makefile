@@ -4,7 +4,8 @@ INSTALL := $(BIN)/pip install --quiet --constraint constraints.txt
 
 .PHONY: demo test test-full lint bench-learning bench-imitation bench-games
 .PHONY: bench-models bench-speed bench-search bench-replay
-.PHONY: bench-published bench-startup bench-scaling bench-curves bench-simulator
+.PHONY: bench-published bench-startup bench-scaling bench-simulator
+.PHONY: bench-control bench-race bench-steadiness
 
 demo: .venv/installed
 	$(BIN)/alfcore train ppo CartPole-v1 --steps 100000
@@ -24,12 +25,14 @@ lint: .venv/installed
 bench-learning: .venv/peers-installed
 	$(BIN)/python -m benchmarks.learning $(ARGS)
 
-bench-curves: .venv/installed
-	for algorithm in ppo trpo sac; do for seed in 0 1 2; do \
-		$(BIN)/alfcore train $$algorithm examples.forager:Forager --steps 50000 --seed $$seed \
-			--run-dir runs/curves/$$algorithm-$$seed --resume auto || exit; \
-	done; done
-	$(BIN)/alfcore plot runs/curves/* --out docs/curves.png
+bench-control: .venv/peers-installed
+	$(BIN)/python -m benchmarks.control $(ARGS)
+
+bench-race: .venv/peers-installed
+	$(BIN)/python -m benchmarks.race $(ARGS)
+
+bench-steadiness: .venv/installed
+	$(BIN)/python -m benchmarks.steadiness $(ARGS)
 
 bench-imitation: .venv/installed
 	$(BIN)/python -m benchmarks.imitation $(ARGS)

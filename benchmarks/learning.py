@@ -22,15 +22,22 @@ from alfcore.algorithms import (
     MBPO,
     MPC,
     PPO,
+    PQN,
     QREPS,
     REPS,
     SAC,
     TD3,
+    TD7,
+    TQC,
     TRPO,
+    XQC,
     Algorithm,
+    CrossQ,
     Merlin,
     MuZero,
     QTOpt,
+    Rainbow,
+    SimbaV2,
 )
 from alfcore.data import Hindsight
 from alfcore.testing import MemoryProbe
@@ -40,7 +47,6 @@ from benchmarks.tasks import cartpole_without_velocities, pendulum_without_veloc
 from benchmarks.trainers import LIKE_THE_PEERS
 from examples import skills
 from examples.bit_flip import BitFlip
-from examples.crossq import CrossQ
 from examples.cue_task import CueTask
 from examples.qr_dqn import QRDQN
 from examples.reservoir import ReservoirDQN
@@ -89,6 +95,12 @@ ROWS = {
     "td3-pendulum": Row(TD3, "Pendulum-v1", 20_000, -180),
     "td3-interleaved-pendulum": Row(partial(TD3, interleave=True), "Pendulum-v1", 20_000, -180),
     "crossq-pendulum": Row(CrossQ, "Pendulum-v1", 10_000, -200),
+    "simbav2-pendulum": Row(SimbaV2, "Pendulum-v1", 10_000, -200),
+    "xqc-pendulum": Row(XQC, "Pendulum-v1", 10_000, -200),
+    "tqc-pendulum": Row(TQC, "Pendulum-v1", 10_000, -200),
+    "td7-pendulum": Row(TD7, "Pendulum-v1", 10_000, -200),
+    "rainbow-cartpole": Row(Rainbow, "CartPole-v1", 100_000, 475),
+    "pqn-cartpole": Row(PQN, "CartPole-v1", 500_000, num_envs=32),
     "qr-dqn-cartpole": Row(QRDQN, "CartPole-v1", 100_000, 475),
     "categorical-dqn-cartpole": Row(partial(DQN, value_head="categorical"), "CartPole-v1", 100_000),
     "reservoir-dqn-cartpole": Row(ReservoirDQN, "CartPole-v1", 100_000),

@@ -1,5 +1,6 @@
 import functools
 import json
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -11,6 +12,7 @@ from alfcore.algorithms import PPO
 from alfcore.cli import main
 from alfcore.options import descriptions_of, options_of
 from alfcore.updates import CosineSchedule
+from tests.processes import ROOT
 
 
 def run(command):
@@ -101,3 +103,15 @@ def test_the_script_and_the_module_run_a_users_classes_alike():
     )
     assert script == module
     assert script.startswith("mean return")
+
+
+@pytest.mark.parametrize("file", sorted(ROOT.glob("configs/*.toml")), ids=lambda file: file.stem)
+def test_a_shipped_config_builds_what_its_comment_names(file, monkeypatch):
+    [(algorithm, env)] = re.findall(r"^# alfcore train (\S+) (\S+)", file.read_text(), re.M)
+    built = []
+    spy = functools.wraps(alfcore.train)(lambda agent, *_, **__: built.append(agent))
+    monkeypatch.setattr(alfcore.cli.train, "train", spy)
+    monkeypatch.setattr(alfcore.cli.train, "print_evaluation", lambda *_: None)
+    env = "Pendulum-v1" if env.startswith("LunarLander") else env  # which needs Box2D
+    assert main(["train", algorithm, env, "--config", str(file)]) == 0
+    assert [type(agent).__name__.lower() for agent in built] == [algorithm]

@@ -44,7 +44,7 @@ class PPO(RolloutOptions, ActorCritic):
     """The weight of a penalty on the KL divergence from the policy that acted."""
     max_kl: Positive | None = None
     """Stop training on a rollout once the KL divergence exceeds this."""
-    target_kl: Positive | None = None
+    desired_kl: Positive | None = None
     """Steer the learning rate so that training on a rollout moves the policy by this KL divergence.
     The rate stays within a factor of 10 of `learning_rate`."""
     barrier: NonNegative = 1.0
@@ -59,7 +59,7 @@ class PPO(RolloutOptions, ActorCritic):
         super().build()
         if self.normalize_values:
             self.value_head: Any = PopArt(self.value_head)
-        self.rate_factor = nn.Buffer(torch.ones(())) if self.target_kl else None
+        self.rate_factor = nn.Buffer(torch.ones(())) if self.desired_kl else None
 
     def preprocess_experience(self, experience: Experience) -> Experience:
         experience = super().preprocess_experience(experience)
@@ -93,8 +93,8 @@ class PPO(RolloutOptions, ActorCritic):
         if isinstance(self.value_head, PopArt):
             targets = self.preprocess_experience(experience).extras.value
             self.value_head.update(targets[experience.valid])
-        if self.rate_factor is not None and self.target_kl:
-            _steer(self.rate_factor, self._kl_since(experience) / self.target_kl)
+        if self.rate_factor is not None and self.desired_kl:
+            _steer(self.rate_factor, self._kl_since(experience) / self.desired_kl)
         super().after_iteration(experience)
 
     def update_for(
@@ -124,7 +124,7 @@ class PPO(RolloutOptions, ActorCritic):
         return ops.masked_mean(compute_kl(rollout.rollout_info.policy, policy), rollout.valid)
 
 
-def _steer(rate_factor: Tensor, share_of_target: Tensor) -> None:
+def _steer(rate_factor: Tensor, share_of_desired: Tensor) -> None:
     """Raise the rate if the policy has moved less than half as far as wanted, or the reverse."""
-    direction = (share_of_target < 0.5).float() - (share_of_target > 2).float()
+    direction = (share_of_desired < 0.5).float() - (share_of_desired > 2).float()
     rate_factor.mul_(_RATE_CHANGE**direction).clamp_(1 / _MOST_RATE_CHANGE, _MOST_RATE_CHANGE)

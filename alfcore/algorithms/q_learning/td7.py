@@ -124,7 +124,7 @@ class TD7(TD3):
         super().build()
         critic, actor = self.critic.encoder, self.actor.encoder
         # Where encoders are trained or leaves are hidden, the actor has features of its own.
-        is_shared = not (self.critic_only or list(actor.parameters()))
+        is_shared = not self.critic_only and not list(actor.parameters())
         action_size = sum(spec.numel for spec in nest.flatten(self.action_spec))
         self.embeddings: Any = nn.ModuleList(
             Embedding(encoder.output_size, action_size, self.embedding_size)

@@ -194,7 +194,7 @@ class PatchEncoder(nn.Module):
     def forward(self, images: Tensor) -> Any:
         """Map images, `[N, *spec.shape]`, to features, `[N, (height - 2) (width - 2) filters]`."""
         cells = images.permute(self.axes).reshape(-1, *self.shape).permute(0, 2, 3, 1).float()
-        # For so few channels, one matrix product is several times faster than a convolution.
+        # As a matrix product it compiles with the layers after it, which a convolution does not.
         rows, columns = (side - 2 for side in self.shape[1:])
         shifted = [cells[:, y : y + rows, x : x + columns] for y in range(3) for x in range(3)]
         return self.layers(torch.cat(shifted, -1)).flatten(1)

@@ -126,9 +126,9 @@ def test_normalised_values_keep_their_predictions_and_their_loss_is_in_deviation
 
 
 # From (0.5, 0.5) to (0.8, 0.2), the KL divergence is 0.223.
-@pytest.mark.parametrize(("target_kl", "factor"), [(0.11, 1 / 1.5), (0.12, 1), (0.45, 1.5)])
-def test_the_rate_is_steered_towards_the_target_kl_within_limits(target_kl, factor):
-    agent = PPO(SEEN, CHOICE, target_kl=target_kl, learning_rate=0.3, optimizer="sgd", **PLAIN)
+@pytest.mark.parametrize(("desired_kl", "factor"), [(0.11, 1 / 1.5), (0.12, 1), (0.45, 1.5)])
+def test_the_rate_is_steered_towards_the_desired_kl_within_limits(desired_kl, factor):
+    agent = PPO(SEEN, CHOICE, desired_kl=desired_kl, learning_rate=0.3, optimizer="sgd", **PLAIN)
     batch = acted(agent, sequence([0, 0], [0], [0]), 0.5, 0.5)
     set_chances(agent.actor.heads, 0.8, 0.2)
     [update], weight = agent.phases()[0].updates, torch.zeros(1)

@@ -250,7 +250,7 @@ def test_unit_weights_turn_but_keep_their_length_in_any_algorithm(make, backbone
         (partial(Rainbow, munchausen=0.9, memory="gru"), "multi-discrete"),
         (partial(PQN, value_head=CategoricalValue(-5, 5, 11), normalize_rewards=True), "discrete"),
         (partial(TD7, critic_only=["b"], embedding_size=4), "continuous"),
-        (partial(PPO, normalize_values=True, target_kl=0.01, memory="gru"), "mixed"),
+        (partial(PPO, normalize_values=True, desired_kl=0.01, memory="gru"), "mixed"),
     ],
     ids=lambda value: value if isinstance(value, str) else value.func.__name__,
 )
