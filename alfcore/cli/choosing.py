@@ -7,6 +7,10 @@ from typing import Any
 from alfcore.algorithms import BC, DQN, IQL, PPO, PQN, Algorithm, AlphaZero, SimbaV2
 from alfcore.environments import AlfEnvironment, make_env
 from alfcore.training.choosing.choice import choose, task_of
+from alfcore.training.choosing.recipes import Recipe
+from alfcore.training.saving.directory import RunDirectory
+from alfcore.training.saving.references import rebuild
+from alfcore.training.saving.saved import load_checkpoint
 
 SUMMARY = "The algorithm and the options that suit the task. A flag overrides what it chooses."
 CANDIDATES: dict[str, type[Algorithm]] = {
@@ -36,3 +40,18 @@ def make_chosen_env(
         return env
     env.close()
     return make_env(source, **{**settings, "num_envs": num_envs})
+
+
+def saved_choice(run: Mapping[str, Any], options: Mapping[str, Any]) -> Recipe | None:
+    """What was chosen for a run that is being resumed, as more steps might change the choice."""
+    if not (run["resume"] and run["run_dir"] and RunDirectory(run["run_dir"]).has_checkpoint):
+        return None
+    which = "latest" if run["resume"] == "auto" else run["resume"]
+    saved = load_checkpoint(run["run_dir"], which, allow_import=False)
+    config = saved.config
+    with saved.explaining("algorithm"):
+        kind = rebuild(config["algorithm"], allow_import=False)
+        kept = {name: value for name, value in config["options"].items() if name not in options}
+        kept = rebuild(kept, allow_import=False)
+    num_envs = (config["environment"] or {}).get("num_envs", 1)
+    return Recipe(kind, config.get("chosen_because", ""), kept, num_envs)

@@ -20,6 +20,7 @@ from alfcore.environments import AlfEnvironment, FunctionalEnvironment, make_env
 from alfcore.environments.blueprint import merge_kwargs
 from alfcore.environments.functional import FunctionalBatch
 from alfcore.environments.naming import BUILT_IN, import_object
+from alfcore.nest import Nest
 from alfcore.networks.memory.memories import Memory
 from alfcore.options import options_of, suggest
 from alfcore.training import auto, train
@@ -72,13 +73,9 @@ def _build(
     env = None
     if flags.env:
         env = stack.enter_context(make_env(flags.env, seed=seed, **vars(flags.environment)))
-        specs = env.observation_spec(), env.action_spec()
-    else:
-        data = Dataset.load(flags.run.data, verify=False)
-        specs = data.observation_spec, data.action_spec
     if isinstance(env, FunctionalBatch) and options.get("model", "") is None:
         options["model"] = _rules(flags)
-    return kind(*specs, seed=seed, **options), env
+    return kind(*_specs(env, flags), seed=seed, **options), env
 
 
 def _choose(
@@ -87,16 +84,30 @@ def _choose(
     run, env = flags.run, None
     groups = (vars(getattr(flags, title)) for title in choosing.CANDIDATES)
     options = {name: value for group in groups for name, value in group.items() if name in given}
+    saved = choosing.saved_choice(vars(run), options)
     if flags.env:
         settings = vars(flags.environment) | {"seed": run.seed}
         if "num_envs" in given:
-            env = stack.enter_context(make_env(flags.env, **settings))
+            env = make_env(flags.env, **settings)
+        elif saved:
+            env = make_env(flags.env, **settings | {"num_envs": saved.num_envs})
         else:
-            chosen = choosing.make_chosen_env(flags.env, settings, vars(run), options)
-            env = stack.enter_context(chosen)
+            env = choosing.make_chosen_env(flags.env, settings, vars(run), options)
+        stack.enter_context(env)
     if isinstance(env, FunctionalBatch) and env.players == 2 and not run.data:
         options.setdefault("model", _rules(flags))
-    return auto(env, run.steps, data=run.data, device=run.device, seed=run.seed, **options), env
+    if saved is None:
+        return auto(env, run.steps, data=run.data, device=run.device, seed=run.seed, **options), env
+    algorithm = saved.algorithm(*_specs(env, flags), **saved.options | options)
+    algorithm.chosen_because = saved.reason
+    return algorithm, env
+
+
+def _specs(env: AlfEnvironment | None, flags: Any) -> tuple[Nest, Nest]:
+    if env:
+        return env.observation_spec(), env.action_spec()
+    data = Dataset.load(flags.run.data, verify=False)
+    return data.observation_spec, data.action_spec
 
 
 def _rules(flags: Any) -> Any:

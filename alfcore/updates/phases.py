@@ -31,6 +31,7 @@ class Update:
         step: Gives its losses in place of the phase's step. It runs on the same batch, after the
             updates that are listed before this one have changed the weights.
         after_update: Is called right after each time that this update is made.
+        without: Losses to leave out. Unlike a list of `losses`, it lets a subclass add more.
     """
 
     rule: UpdateRule
@@ -39,6 +40,7 @@ class Update:
     every: int = 1
     step: Step | None = None
     after_update: Callable[[], None] | None = None
+    without: Sequence[str] = ()
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "every", check_option("every", self.every, Count))

@@ -25,5 +25,7 @@ def building_with(saved_edition: int) -> Iterator[None]:
 
 def defaults_in(wanted_edition: int, kind: Any) -> dict[str, Any]:
     """The options of an algorithm's class whose default in that edition is not the present one."""
-    earlier = kind.earlier_defaults.get(wanted_edition, {})
+    earlier: dict[str, Any] = {}
+    for base in reversed(kind.__mro__):
+        earlier |= vars(base).get("earlier_defaults", {}).get(wanted_edition, {})
     return {name: value for name, value in earlier.items() if name in options_of(kind)}

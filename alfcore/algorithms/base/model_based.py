@@ -6,6 +6,7 @@ from typing import Any
 
 from alfcore.algorithms.base.checks import as_rules
 from alfcore.algorithms.base.neural import Neural
+from alfcore.algorithms.base.value_based import ValueBased
 from alfcore.environments import FunctionalEnvironment
 from alfcore.models import WorldModel, predicts_scalar_reward
 from alfcore.models.world_model import KINDS
@@ -52,7 +53,10 @@ def model_fits(algorithm: Neural, model: FunctionalEnvironment, source: Replay) 
 
     def fit(windows: Experience) -> Mapping[str, float]:
         if predicts_scalar_reward(model):
-            windows = windows._replace(time_step=algorithm.with_scalar_reward(windows.time_step))
+            steps = algorithm.with_scalar_reward(windows.time_step)
+            if isinstance(algorithm, ValueBased):  # it scales what the model imagines
+                steps = steps._replace(reward=algorithm.unscaled(steps.reward))
+            windows = windows._replace(time_step=steps)
         return model.fit(windows)
 
     source = dataclasses.replace(source, window=model.window, batch_size=_MOST_FITTED)

@@ -75,18 +75,18 @@ class PPO(RolloutOptions, ActorCritic):
         losses = {"policy": ops.clipped_surrogate_loss(ratio, targets.advantage, self.clip)}
         if self.kl_weight:
             losses["kl"] = self.kl_weight * compute_kl(experience.rollout_info.policy, policy)
-        choices = [leaf for leaf in nest.flatten(policy) if isinstance(leaf, Categorical)]
-        if self.barrier and choices:
-            narrowness = sum(leaf.kl_from_uniform() for leaf in choices)
-            losses["barrier"] = self.barrier * self.entropy_weight * narrowness
         metrics = {"kl": ratio - 1 - log_ratio, "clip_fraction": (ratio - 1).abs() > self.clip}
         return LossInfo(losses, metrics)
 
     def loss(self, experience: Experience, estimates: Estimates) -> LossInfo:
         info = super().loss(experience, estimates)
-        if not isinstance(self.value_head, PopArt):
-            return info
-        return info.with_losses(value=info.losses["value"] / self.value_head.deviation.square())
+        choices = [leaf for leaf in nest.flatten(estimates.policy) if isinstance(leaf, Categorical)]
+        if self.barrier and choices:
+            barrier = self.barrier * sum(leaf.kl_from_uniform() for leaf in choices)
+            info = info.with_losses(entropy=info.losses["entropy"] + self.entropy_weight * barrier)
+        if isinstance(self.value_head, PopArt):
+            info = info.with_losses(value=info.losses["value"] / self.value_head.deviation.square())
+        return info
 
     def after_iteration(self, experience: Experience) -> None:
         # These come first, as the normalisers are still those that the rollout was trained with.

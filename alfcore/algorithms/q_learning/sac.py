@@ -120,6 +120,6 @@ class SAC(ActorOptions, QActorCritic):
         of_critic = set(self.critic.parameters())
         others = [parameter for parameter in parameters if parameter not in of_critic]
         return [
-            self.update_for([self.critic], ["critic"]),
-            self.update_for(others, ["actor", "temperature"], every=self.actor_delay),
+            self.update_for([self.critic], without=["actor", "temperature"]),
+            self.update_for(others, without=["critic"], every=self.actor_delay),
         ]

@@ -61,7 +61,7 @@ class ActionValues(nn.Module):
         dueling: Centre each branch around a separate value of the observation (Wang et al. 2016).
         backbone: Builds each member's layers, in place of the plain ones.
         head: What the outputs mean. By default each is an expected return.
-        noisy: Make the linear layers `Noisy`, apart from those inside a backbone's own modules.
+        noisy: Make the linear layers `Noisy`, wherever they stand in an `nn.Sequential`.
 
     Example:
         >>> import torch
@@ -303,6 +303,11 @@ def q_table(values: ActionValues, features: Any) -> Tensor:
 
 
 def _with_noise(layer: nn.Module) -> nn.Module:
+    """A linear layer, and those in any `nn.Sequential` of a block, as `Noisy` ones."""
+    for stack in [part for part in layer.modules() if isinstance(part, nn.Sequential)]:
+        for position, inner in enumerate(stack):
+            if isinstance(inner, nn.Linear):
+                stack[position] = Noisy(inner)
     return Noisy(layer) if isinstance(layer, nn.Linear) else layer
 
 

@@ -43,8 +43,10 @@ class ReturnScale(nn.Module):
         """Take in the next `[T, B]` steps, with scalar rewards. Row 0 was the last one before."""
         followed = slice(min(valid.shape[1], _FOLLOWED_ENVS))
         counts = valid[:-1, followed]
-        terms = torch.cat([self.sums[None, followed], steps.reward[1:, followed] * counts])
-        sums = running_sum(terms, self.gamma * ~steps.is_first()[:, followed])
+        goes_on = ~steps.is_first()[:, followed]
+        so_far = self.sums[None, followed] * goes_on[:1]
+        terms = torch.cat([so_far, steps.reward[1:, followed] * counts])
+        sums = running_sum(terms, self.gamma * goes_on)
         self.sums[followed] = sums[-1]
         self.statistics.update(sums[1:], counts)
         self.largest.clamp_(min=sums.abs().max())

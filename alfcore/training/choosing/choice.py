@@ -90,6 +90,8 @@ def _overridden(recipe: Recipe, options: Mapping[str, Any], is_first: bool) -> R
     chosen = {name: value for name, value in recipe.options.items() if name not in options}
     if "backbone" in options:  # which is meant for the critic too
         chosen.pop("critic_backbone", None)
+    if options.get("critic_only") or options.get("critic_backbone"):
+        chosen.pop("share_features", None)
     if "hidden_sizes" in options:  # which a backbone's own sizes would win over
         backbones = {name: x for name, x in chosen.items() if isinstance(x, BuiltInBackbone)}
         chosen |= {n: dataclasses.replace(x, hidden_sizes=None) for n, x in backbones.items()}

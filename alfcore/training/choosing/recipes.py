@@ -44,7 +44,7 @@ def _by_trial_and_error(task: Task, given: Mapping[str, Any]) -> Iterator[Recipe
     if not task.is_bounded:
         yield _ppo(task, "the actions have no bounds")
         return
-    replaying = _dqn if task.is_discrete and not given.get("critic_only") else _simba
+    replaying = _dqn if task.is_discrete and not _needs_actor(task, given) else _simba
     if task.data:
         yield replaying(task, given, "replay can mix the data with new experience")
         return
@@ -89,12 +89,10 @@ def _simba(task: Task, given: Mapping[str, Any], reason: str) -> Recipe:
         options["n_step"] = 3
     if task.device.type != "cpu":  # where width costs next to nothing
         options |= {"critic_backbone": Spherical((2 * width,) * 2), "batch_size": 256}
-    if given.get("memory"):  # a batch must hold enough windows
-        options |= {"batch_size": 256, "updates_per_step": 0.25}
-    elif task.has_pictures:
-        options["updates_per_step"] = 0.5
-    elif 2 * task.steps > _MOST_UPDATES:
-        options |= {"batch_size": 256, "updates_per_step": min(_MOST_UPDATES / task.steps, 1.0)}
+    rate = 0.25 if given.get("memory") else 0.5 if task.has_pictures else 2.0
+    options["updates_per_step"] = min(rate, _MOST_UPDATES / task.steps)
+    if given.get("memory") or rate * task.steps > _MOST_UPDATES:  # enough windows, or less noise
+        options["batch_size"] = 256
     if task.data or is_goal_env(task.env):  # whose returns the collected ones say little about
         options |= {"value_head": None, "normalize_rewards": False}
     return Recipe(SimbaV2, reason, options | _replay_options(task), num_envs=1)
@@ -103,7 +101,7 @@ def _simba(task: Task, given: Mapping[str, Any], reason: str) -> Recipe:
 def _dqn(task: Task, _: Mapping[str, Any], reason: str) -> Recipe:
     options = _grid_encoders(task) | _replay_options(task)
     if task.has_pictures:
-        options |= {"batch_size": 32, "hidden_sizes": (), "learning_rate": 1e-4}
+        options |= {"batch_size": 32, "hidden_sizes": (256,), "learning_rate": 1e-4}
     else:
         options |= {"hidden_sizes": (128, 128)}
     return Recipe(DQN, reason, options)
@@ -117,9 +115,13 @@ def _replay_options(task: Task) -> dict[str, Any]:
 def _suits_pqn(task: Task, given: Mapping[str, Any]) -> bool:
     has_rows = task.num_envs is None or task.num_envs >= _FEWEST_ROWS_FOR_PQN
     has_images = bool(task.grids or task.has_pictures)
-    has_actor = given.get("critic_only") or has_privileged_group(task.env)
-    is_long = task.steps >= _MANY_STEPS
-    return task.is_discrete and has_images and has_rows and is_long and not has_actor
+    is_long_and_discrete = task.steps >= _MANY_STEPS and task.is_discrete
+    return is_long_and_discrete and has_images and has_rows and not _needs_actor(task, given)
+
+
+def _needs_actor(task: Task, given: Mapping[str, Any]) -> bool:
+    """A Q-learner acts by its critic, and so can hide nothing from acting."""
+    return bool(given.get("critic_only")) or has_privileged_group(task.env)
 
 
 def _pqn(task: Task, reason: str) -> Recipe:

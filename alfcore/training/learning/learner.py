@@ -12,7 +12,7 @@ from alfcore.algorithms.base.algorithm import current_weight_name
 from alfcore.data import Dataset, Ring
 from alfcore.data.replay.buffer import MAIN_STREAM, ReplayBuffer
 from alfcore.environments import AlfEnvironment
-from alfcore.networks import Weights, mode
+from alfcore.networks import ReturnScale, Weights, mode
 from alfcore.networks.network import device_of
 from alfcore.options import Whole, check_option
 from alfcore.steps import Experience
@@ -188,7 +188,10 @@ class Learner:
             )
         with mode(algorithm, training=False), torch.no_grad():
             if not self.offline_steps:
-                batches = data.batches(_SURVEYED_STEPS, seed=self._random)
+                # The size of returns shows only in long runs of successive steps.
+                needs_runs = any(isinstance(part, ReturnScale) for part in algorithm.modules())
+                window = min(int(data.lengths.max()), _SURVEYED_STEPS) if needs_runs else 1
+                batches = data.batches(_SURVEYED_STEPS // window, window, seed=self._random)
                 for batch in itertools.islice(batches, _SURVEYED_BATCHES):
                     algorithm.after_iteration(self._as_if_acted(batch))
                 self.ranks.copy_from_first(self._buffers.read())

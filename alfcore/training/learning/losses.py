@@ -10,6 +10,7 @@ from alfcore import nest
 from alfcore.nest.fields import is_under
 from alfcore.options import suggest
 from alfcore.steps import AlgStep, Experience, LossInfo, Masked
+from alfcore.updates import Update
 from alfcore.updates.rules import Outcome
 
 
@@ -102,18 +103,22 @@ def _per_step(masked: Masked, label: str, valid: Tensor, rows: int | None) -> Te
     return sums * (valid[:rows].sum() / counts.sum().clamp_min(1))
 
 
-def assign_losses(wanted: Sequence[Sequence[str] | None], names: Sequence[str]) -> list[list[str]]:
+def assign_losses(updates: Sequence[Update], names: Sequence[str]) -> list[list[str]]:
     """For each update, the names of its losses. Every loss must belong to some update."""
-    if wanted == [None]:
+    if len(updates) == 1 and not (updates[0].losses or updates[0].without):
         return [list(names)]
-    for prefix in (prefix for prefixes in wanted for prefix in prefixes or ()):
-        if not any(is_under(name, prefix) for name in names):
-            raise ValueError(
-                f"The step has no loss {prefix!r} for an Update. {suggest(prefix, names)}"
-            )
+
+    def under(prefixes: Sequence[str]) -> list[str]:
+        for prefix in prefixes:
+            if not any(is_under(name, prefix) for name in names):
+                raise ValueError(
+                    f"The step has no loss {prefix!r} for an Update. {suggest(prefix, names)}"
+                )
+        return [name for name in names if any(is_under(name, prefix) for prefix in prefixes)]
+
     chosen = [
-        [name for name in names if any(is_under(name, prefix) for prefix in prefixes or [""])]
-        for prefixes in wanted
+        [name for name in under(update.losses or [""]) if name not in under(update.without)]
+        for update in updates
     ]
     if idle := [name for name in names if not any(name in group for group in chosen)]:
         raise ValueError(

@@ -150,8 +150,8 @@ class UpdateStep:
 
         with torch.enable_grad():
             outcome, directions = evaluate(), []
-            wanted = [group.update.losses for group in self.plan.groups]
-            assigned = losses.assign_losses(wanted, list(outcome.losses))
+            updates = [group.update for group in self.plan.groups]
+            assigned = losses.assign_losses(updates, list(outcome.losses))
             names_of = dict(zip(self.plan.groups, assigned, strict=True))
             # A graph drops the work for the losses that are not due, as nothing reads them.
             due = {name for group in self.plan.due for name in names_of[group]}

@@ -86,11 +86,12 @@ def test_a2c_weighs_each_log_probability_by_its_raw_advantage():
 
 @pytest.mark.parametrize("kind", [A2C, PPO])
 def test_the_value_error_and_the_present_entropy_count_by_their_weights(kind):
-    agent = kind(SEEN, CHOICE, gae_lambda=0, value_weight=0.3, entropy_weight=0.1, **PLAIN)
+    weights = {"value_weight": 0.3, "entropy_weight": 0.1} | ({"barrier": 0} if kind is PPO else {})
+    agent = kind(SEEN, CHOICE, gae_lambda=0, **PLAIN | weights)
     batch = prepared(agent, sequence([1, 2, 4], [0, 1], [3, 4]), 0.5, 0.5)  # targets 4 and 6
     set_layer(agent.value_head, 5), set_chances(agent.actor.heads, 0.8, 0.2)
     losses = train_info(agent, batch).losses
-    assert losses.keys() - {"barrier"} == {"policy", "value", "entropy"}
+    assert losses.keys() == {"policy", "value", "entropy"}
     assert_rows(losses["value"], [0.3 * (5 - 4) ** 2, 0.3 * (10 - 6) ** 2])
     assert_rows(losses["entropy"], [-0.1 * entropy(0.8, 0.2)] * 2)
     assert trained_by(losses["value"], agent) == {"value_head"}
@@ -101,7 +102,8 @@ def test_the_value_error_and_the_present_entropy_count_by_their_weights(kind):
 def test_ppos_barrier_pulls_on_a_choice_however_rare_it_is(rare):
     agent = PPO(SEEN, CHOICE, entropy_weight=0.1, barrier=3, **PLAIN)
     batch = prepared(agent, sequence([0, 0], [0], [0]), 1 - rare, rare)
-    loss = train_info(agent, batch).losses["barrier"]
+    losses, metrics, _ = train_info(agent, batch)
+    loss = losses["entropy"] + 0.1 * metrics["entropy"]
     assert_rows(loss, [0.3 * (math.log(0.5 / rare) + math.log(0.5 / (1 - rare))) / 2])
     loss[0].backward()
     slope = agent.actor.heads.heads[0].logits.bias.grad[1].item()

@@ -8,8 +8,10 @@ import torch
 
 from alfcore import nest, testing
 from alfcore.algorithms import DDPG, DQN, MBPO, PPO, PQN, SAC, TD7, TQC, XQC, ActionNoise, Rainbow
-from alfcore.networks import MLP, CategoricalValue, QuantileValue, Spherical, UnitLinear
+from alfcore.data import Dataset, Episode
+from alfcore.networks import MLP, CategoricalValue, Noisy, QuantileValue, Spherical, UnitLinear
 from alfcore.specs import TensorSpec
+from alfcore.training import Learner
 from tests.matrix import Cell
 from tests.on_paper import (
     CHOICE,
@@ -266,3 +268,37 @@ def test_xqc_compiles_and_trains_as_it_does_eagerly():
     compiled, eager = (trained("Pendulum-v1", make, 48, compile=each) for each in (True, False))
     assert list(compiled.compiled.values()) == [True] * 5
     assert_same_weights(compiled, eager, 1e-3)
+
+
+def test_offline_the_scale_is_that_of_the_datasets_returns():
+    episode = Episode(observations=torch.zeros(201, 1), actions=[0] * 200, rewards=[1] * 200)
+    data = Dataset.from_episodes([episode] * 3, SEEN, CHOICE)
+    agent = Rainbow(SEEN, CHOICE, hidden_sizes=[2], gamma=0.9)
+    Learner(agent, data=data).learn_offline(1)
+    assert agent.return_scale.value.item() == pytest.approx(10 / 5)
+
+
+def test_a_model_learns_raw_rewards_as_the_imagined_ones_are_scaled_later(monkeypatch):
+    agent, fitted = MBPO(SEEN, DIAL, normalize_rewards=True), []
+    agent.return_scale.value.fill_(4)
+    monkeypatch.setattr(agent.world, "fit", lambda windows: fitted.append(windows.time_step.reward))
+    agent.fits()[0].procedure(sequence([0, 0], [3.0], [20]))
+    assert_rows(fitted[0], [0, 20])
+
+
+def test_a_subclasss_own_loss_trains_beside_a_delayed_actor():
+    class Shrinking(SAC):
+        def train_step(self, experience, state):
+            step = super().train_step(experience, state)
+            pull = 1e4 * (self.critic.values.members[0][-1].bias - 9).square().sum()
+            return step._replace(info=step.info.with_losses(pull=pull))
+
+    run = trained("Pendulum-v1", partial(small, Shrinking, actor_delay=2, learning_rate=0.3))
+    assert run.algorithm.critic.values.members[0][-1].bias.item() == pytest.approx(9, abs=2)
+
+
+@pytest.mark.parametrize("backbone", ["residual", "spherical"])
+def test_the_layers_inside_blocks_are_noisy_too(backbone):
+    agent = Rainbow(SEEN, CHOICE, backbone=backbone, hidden_sizes=[4])
+    widths = [x.mean.in_features for x in agent.critic.modules() if isinstance(x, Noisy)]
+    assert widths[-3:] == [4, 16, 4]

@@ -47,6 +47,7 @@ def chosen(steps=None, num_envs=1, options=None, **task):
         ({"seen": (40, 40, 3), "dtype": np.uint8}, DQN),
         ({"action": DIALS, "options": {"clip": 0.1}}, PPO),
         ({"options": {"priorities": "rank"}}, DQN),
+        ({"seen": (40, 40, 3), "options": {"clip": 0.1, "critic_backbone": "residual"}}, PPO),
     ],
 )
 def test_it_chooses_by_specs_steps_rows_and_options_and_says_why(case, kind, capsys):
@@ -115,6 +116,8 @@ def test_one_critic_is_enough_where_no_episode_can_terminate(source, critics):
 
 def test_the_kind_of_environment_counts():
     assert alfcore.auto(alfcore.make_env(Reach(512))).critic_only == ("critic",)
+    choices = type("Choices", (Reach,), {"single_action_space": spaces.Discrete(2)})
+    assert type(alfcore.auto(alfcore.make_env(choices(4)), 1000)) is SimbaV2  # which has an actor
     assert alfcore.auto(alfcore.make_env("gymnasium_robotics:FetchReach-v4")).hindsight
     game = alfcore.auto(alfcore.make_env("alfcore/TicTacToe"))
     assert (type(game), game.model) == (AlphaZero, "alfcore/TicTacToe")
@@ -146,8 +149,10 @@ def test_the_command_chooses_the_rows_too_and_the_run_keeps_the_choice(tmp_path,
     assert (config["environment"]["num_envs"], config["options"]["seed"]) == (8, 3)
     assert config["chosen_because"] in capsys.readouterr().err
     assert main(["resume", str(tmp_path), "--steps", "128", "--allow-import"]) == 0
-    resumed = json.loads((tmp_path / "config.json").read_text())
-    assert resumed["chosen_because"] == config["chosen_because"]
+    # By these steps it would choose another warm-up.
+    resumed = config_after("train auto tests.toys:Counter --steps 300 --resume auto", tmp_path)
+    for entry in ("chosen_because", "algorithm", "options"):
+        assert resumed[entry] == config[entry]
 
 
 def test_flags_and_a_file_override_the_choice_even_with_a_default_value(tmp_path):
