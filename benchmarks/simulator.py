@@ -64,8 +64,32 @@ def learning():
         print(f"seed {seed}: from {before}\n  to {alfcore.evaluate(agent, env, ROWS, seed=seed)}")
 
 
+def seconds_to_goal(build, seed):
+    """Until 99% of an iteration's episodes reach the goal, with the steps that this took."""
+    _, env = make(seed)
+
+    def stop(run):
+        if run.metrics.get("episode/success", 0) >= 0.99:
+            run.stop()
+
+    start = time.perf_counter()
+    run = alfcore.train(build(env, seed), env, STEPS, seed=seed, progress=False, callbacks=[stop])
+    return f"{time.perf_counter() - start:.1f} s and {run.steps:,} steps"
+
+
+def auto_beside_ppo():
+    builders = {
+        "PPO": lambda _, seed: make(seed)[0],
+        "auto": lambda env, seed: alfcore.auto(env, STEPS, seed=seed),
+    }
+    for seed in range(3):
+        for name, build in builders.items():
+            print(f"{name}, seed {seed}: {seconds_to_goal(build, seed)}")
+
+
 if __name__ == "__main__":
     torch.set_num_threads(1)
     warnings.filterwarnings("ignore", "The simulator gives no final observation")
     speed()
     learning()
+    auto_beside_ppo()

@@ -8,6 +8,7 @@ from typing_extensions import override
 
 from alfcore.algorithms.base.replaying import Replaying
 from alfcore.algorithms.base.value_based import ValueBased
+from alfcore.algorithms.toolkit.critic import Critic as Critic  # saved runs may name it here
 from alfcore.algorithms.toolkit.transitions import Transitions
 from alfcore.data import Hindsight
 from alfcore.networks import Target

@@ -179,7 +179,8 @@ class TD7(TD3):
                 next_code = embedding(batch.next_features(encoder, memory)[0])
             predicted = embedding.with_action(embedding(features), action)
             errors.append((predicted - next_code).square().mean(-1))
-        info = step.info.with_losses(embedding=sum(errors))
+        # The observation after a termination is never valued, and may mean nothing.
+        info = step.info.with_losses(embedding=sum(errors) * (batch.discount != 0))
         # Small errors are all replayed alike, as the Huber loss already weighs them by their size.
         return step._replace(info=info._replace(priority=info.priority.clamp_min(1)))
 

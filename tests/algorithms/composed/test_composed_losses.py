@@ -110,7 +110,7 @@ def test_the_predictor_decodes_each_actions_reward_and_lambda_return(end, return
 
 
 def test_merlin_adds_its_predictors_losses_to_those_of_ppo():
-    weights = {"clip": 0.3, "value_weight": 0.3, "entropy_weight": 0.1}
+    weights = {"clip": 0.3, "value_weight": 0.3, "entropy_weight": 0.1, "barrier": 0}
     agent = Merlin(SEEN, CHOICE, gamma=0.5, latent_size=1, memory_size=2, **weights | LINEAR)
     set_predictor(agent.predictor), set_chances(agent.policy, 0.8, 0.2)
     set_layer(agent.value_head)

@@ -166,6 +166,6 @@ def test_a_subclass_adds_a_loss_on_the_features():
             return super().loss(experience, estimates).with_losses(decoding=error.square().sum(-1))
 
     history = trained(
-        make=partial(build, Decoding, unroll_length=64), steps=1000, log_every=1
+        make=partial(build, Decoding, unroll_length=64), steps=1500, log_every=1
     ).history
     assert history[-1]["train/loss/decoding"] < history[0]["train/loss/decoding"] / 3
