@@ -136,8 +136,6 @@ def _grid_encoders(task: Task) -> dict[str, Any]:
 
 def _ppo(task: Task, reason: str) -> Recipe:
     options: dict[str, Any] = {}
-    if (task.num_envs or 1) >= _MANY_ROWS:  # a rollout is then large, and steps are cheap
-        options |= {"batch_size": 1024, "epochs": 5}
     if task.has_pictures and not has_privileged_group(task.env):
         options |= {"share_features": True, "epochs": 4}
     return Recipe(PPO, reason, options, num_envs=8 if task.steps <= _MANY_STEPS else 32)
