@@ -45,7 +45,7 @@ from benchmarks import speed
 from benchmarks.rows import require_known
 from benchmarks.tasks import cartpole_without_velocities, pendulum_without_velocity
 from benchmarks.trainers import LIKE_THE_PEERS
-from examples import skills
+from examples import crossq, skills
 from examples.bit_flip import BitFlip
 from examples.cue_task import CueTask
 from examples.qr_dqn import QRDQN
@@ -95,6 +95,7 @@ ROWS = {
     "td3-pendulum": Row(TD3, "Pendulum-v1", 20_000, -180),
     "td3-interleaved-pendulum": Row(partial(TD3, interleave=True), "Pendulum-v1", 20_000, -180),
     "crossq-pendulum": Row(CrossQ, "Pendulum-v1", 10_000, -200),
+    "crossq-example-pendulum": Row(crossq.CrossQ, "Pendulum-v1", 10_000, -200),
     "simbav2-pendulum": Row(SimbaV2, "Pendulum-v1", 10_000, -200),
     "xqc-pendulum": Row(XQC, "Pendulum-v1", 10_000, -200),
     "tqc-pendulum": Row(TQC, "Pendulum-v1", 10_000, -200),

@@ -19,7 +19,6 @@ ROWS = {
     "lunarlander": ("ppo", "LunarLander-v3", "ppo-lunarlander.toml"),
     "hopper": ("ppo", "Hopper-v5", "ppo-mujoco.toml"),
     "halfcheetah": ("ppo", "HalfCheetah-v5", "ppo-mujoco.toml"),
-    "mountaincar": ("dqn", "MountainCar-v0", "dqn-mountaincar.toml"),
 }
 
 

@@ -29,7 +29,7 @@ def demo() -> Iterator[float]:
 
 
 def frozen_lake() -> Iterator[float]:
-    """From ten initial weights. The best policy succeeds in about 0.74 of the episodes."""
+    """The share of successes, from ten initial weights."""
     for seed in range(10):
         env = alfcore.make_env("FrozenLake-v1", 8, seed=seed)
         agent = PPO(env.observation_spec(), env.action_spec(), seed=seed)
