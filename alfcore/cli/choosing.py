@@ -46,7 +46,7 @@ def saved_choice(run: Mapping[str, Any], options: Mapping[str, Any]) -> Recipe |
     """What was chosen for a run that is being resumed, as more steps might change the choice."""
     if not (run["resume"] and run["run_dir"] and RunDirectory(run["run_dir"]).has_checkpoint):
         return None
-    which = "latest" if run["resume"] == "auto" else run["resume"]
+    which: Any = "latest" if run["resume"] == "auto" else run["resume"]
     saved = load_checkpoint(run["run_dir"], which, allow_import=False)
     config = saved.config
     with saved.explaining("algorithm"):
