@@ -57,6 +57,10 @@ def set_chances(heads, *chances):
     set_layer(heads.heads[0].logits, bias=[math.log(chance) for chance in chances])
 
 
+def set_q(critic, of_observation, of_choices):
+    set_layer(critic.values.members[0][-1], of_observation, of_choices)
+
+
 def set_critics(critic, *members):
     """Make each member Q = x s + y u + z, given its (x, y, z)."""
     for [layer], (*weight, bias) in zip(critic.values.members, members, strict=True):

@@ -1,7 +1,6 @@
 """Proximal policy optimisation (Schulman et al. 2017)."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
 from typing import Any, ClassVar
 
 import torch
@@ -104,7 +103,7 @@ class PPO(RolloutOptions, ActorCritic):
         **fields: Any,
     ) -> Update:
         rule = Optimize(self.learning_rate, self.optimizer, self.max_grad_norm, self.rate_factor)
-        return replace(super().update_for(trains, losses, **fields), rule=rule)
+        return Update(rule, trains, losses, **fields)
 
     def logged_learning_rates(self) -> dict[str, float]:
         factor = 1.0 if self.rate_factor is None else float(self.rate_factor)

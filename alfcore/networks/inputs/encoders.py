@@ -16,7 +16,8 @@ _MAX_EMBEDDED = 65_536
 _EMBEDDING_SIZE = 32
 _MIN_IMAGE_SIDE = 5
 _MIN_GREY_IMAGE_SIDE = 16
-_MAX_BOARD_SIDE = 19
+MAX_BOARD_SIDE = 19
+"""The longest side of an image that counts as a grid of cells, and not as a picture."""
 
 
 def leaf_kind(spec: TensorSpec) -> Literal["image", "scaled", "category", "quantity"]:
@@ -58,7 +59,7 @@ def default_encoder(spec: TensorSpec) -> Network:
     """A CNN for an image, one-hot or an embedding for categories, and else the flat values."""
     kind = leaf_kind(spec)
     if kind == "image":
-        is_board = not is_bytes(spec) and max(_layout(spec)[1][1:]) <= _MAX_BOARD_SIDE
+        is_board = not is_bytes(spec) and max(_layout(spec)[1][1:]) <= MAX_BOARD_SIDE
         return Stateless((BoardCNN if is_board else CNN)(spec), TensorSpec(spec.shape))
     if kind == "category" and isinstance(spec, BoundedTensorSpec):
         return OneHot(spec) if spec.numel * spec.num_choices <= _MAX_ONE_HOT else Embedding(spec)

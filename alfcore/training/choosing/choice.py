@@ -58,7 +58,7 @@ def auto(
     resources.move(algorithm, device)
     algorithm.chosen_because = recipe.reason
     if is_first_rank():
-        print(_announcement(recipe, options), file=sys.stderr)
+        print(_announcement(recipe), file=sys.stderr)
     return algorithm
 
 
@@ -99,7 +99,7 @@ def _overridden(recipe: Recipe, options: Mapping[str, Any], is_first: bool) -> R
     return recipe._replace(options=chosen, reason=reason)
 
 
-def _announcement(recipe: Recipe, options: Mapping[str, Any]) -> str:
+def _announcement(recipe: Recipe) -> str:
     settings = ", ".join(f"{name}={as_text(value)}" for name, value in recipe.options.items())
     choice = f"auto chose {recipe.algorithm.__name__}, as {recipe.reason}."
     return f"{choice}\nIt set {settings}." if settings else choice

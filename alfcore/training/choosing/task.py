@@ -10,12 +10,9 @@ from alfcore.data import Dataset
 from alfcore.environments import AlfEnvironment
 from alfcore.environments.functional import FunctionalBatch
 from alfcore.nest import Nest
-from alfcore.networks.inputs.encoders import image_axes
+from alfcore.networks.inputs.encoders import MAX_BOARD_SIDE, image_axes
 from alfcore.specs import TensorSpec
 from alfcore.specs.masks import is_for_networks
-
-_LARGEST_GRID = 19
-"""The longest side of an image that counts as a grid of cells, and not as a picture."""
 
 
 @dataclass(frozen=True)
@@ -48,11 +45,11 @@ class Task:
     @property
     def grids(self) -> list[str]:
         """The paths of the observation's small images."""
-        return [path for path, side in self._image_sides().items() if side <= _LARGEST_GRID]
+        return [path for path, side in self._image_sides().items() if side <= MAX_BOARD_SIDE]
 
     @property
     def has_pictures(self) -> bool:
-        return any(side > _LARGEST_GRID for side in self._image_sides().values())
+        return any(side > MAX_BOARD_SIDE for side in self._image_sides().values())
 
     @property
     def is_game(self) -> bool:

@@ -116,10 +116,10 @@ def assign_losses(updates: Sequence[Update], names: Sequence[str]) -> list[list[
                 )
         return [name for name in names if any(is_under(name, prefix) for prefix in prefixes)]
 
-    chosen = [
-        [name for name in under(update.losses or [""]) if name not in under(update.without)]
-        for update in updates
-    ]
+    chosen = []
+    for update in updates:
+        wanted, left_out = under(update.losses or [""]), under(update.without)
+        chosen.append([name for name in wanted if name not in left_out])
     if idle := [name for name in names if not any(name in group for group in chosen)]:
         raise ValueError(
             f"No Update uses the losses {idle}. Add them to one, or make them metrics."

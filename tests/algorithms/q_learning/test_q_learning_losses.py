@@ -26,16 +26,13 @@ from tests.on_paper import (
     sequence,
     set_critics,
     set_layer,
+    set_q,
     train_info,
     trained_by,
 )
 
 PLAIN = LINEAR | {"gamma": 0.5}
 MANY = 40_000  # copies of a step, for a mean over noise
-
-
-def set_q(critic, of_observation, of_choices):
-    set_layer(critic.values.members[0][-1], of_observation, of_choices)
 
 
 @pytest.mark.parametrize(

@@ -25,6 +25,7 @@ from tests.on_paper import (
     first_step,
     sequence,
     set_layer,
+    set_q,
     train_info,
     trained_by,
 )
@@ -32,10 +33,6 @@ from tests.toys import assert_same_weights, small, small_ppo, trained
 
 PLAIN = LINEAR | {"gamma": 0.5}
 MANY = 40_000
-
-
-def set_q(critic, of_observation, of_choices):
-    set_layer(critic.values.members[0][-1], of_observation, of_choices)
 
 
 def set_critics_output(critic, values):
