@@ -5,7 +5,7 @@ INSTALL := $(BIN)/pip install --quiet --constraint constraints.txt
 .PHONY: demo test test-full lint bench-learning bench-imitation bench-games
 .PHONY: bench-models bench-speed bench-search bench-replay
 .PHONY: bench-published bench-startup bench-scaling bench-simulator
-.PHONY: bench-control bench-race bench-steadiness
+.PHONY: bench-control bench-race bench-steadiness bench-offline bench-warm-start
 
 demo: .venv/installed
 	$(BIN)/alfcore train ppo CartPole-v1 --steps 100000
@@ -36,6 +36,12 @@ bench-steadiness: .venv/installed
 
 bench-imitation: .venv/installed
 	$(BIN)/python -m benchmarks.imitation $(ARGS)
+
+bench-offline: .venv/installed
+	$(BIN)/python -m benchmarks.offline $(ARGS)
+
+bench-warm-start: .venv/installed
+	$(BIN)/python -m benchmarks.warm_start $(ARGS)
 
 bench-games: .venv/installed
 	$(BIN)/python -m benchmarks.games $(ARGS)

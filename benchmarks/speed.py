@@ -31,7 +31,7 @@ Contenders = dict[str, Callable[[], Trainer]]
 
 PEERS = {"Stable-Baselines3": "stable_baselines3", "SBX": "sbx"}
 OUR_PPO = {"unroll_length": 128, "epochs": 4, "batch_size": 256, "normalize_rewards": False}
-OUR_PPO |= {"entropy_weight": 0.0, "barrier": 0.0}
+OUR_PPO |= {"entropy_weight": 0.0, "barrier": 0.0, "gae_lambda": 0.95}
 THEIR_PPO = {"n_steps": 128, "n_epochs": 4, "batch_size": 256}
 PLAIN_DQN = {"double_q": False, "dueling": False, "huber_delta": 1.0, "epsilon": 0.05}
 PLAIN_DQN |= {"target_rate": 1.0, "target_every": 2500}

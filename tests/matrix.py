@@ -132,7 +132,9 @@ CELLS = [
 def richest(name):
     """A cell of this algorithm with as many features as it takes. Some have each memory."""
     actions = dict.fromkeys(["dqn", "rainbow", "pqn"], "multi-discrete")
-    action = (actions | dict.fromkeys(["ddpg", "td3", "td7"], "continuous")).get(name, "mixed")
+    action = (actions | dict.fromkeys(["ddpg", "td3", "td7", "rebrac"], "continuous")).get(
+        name, "mixed"
+    )
     memory = {"ppo": "lstm", "a2c": "transformer", "dqn": "external", "mpc": "gru"}.get(name)
     return Cell(name, "nested", action, action != "continuous", memory)
 

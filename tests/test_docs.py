@@ -8,6 +8,7 @@ import shlex
 import sys
 from pathlib import Path
 
+import imageio.v3
 import numpy as np
 import pytest
 from matplotlib.figure import Figure
@@ -18,7 +19,8 @@ from alfcore.algorithms import naming
 from alfcore.algorithms.base import algorithm
 from alfcore.options import resolve_options
 from alfcore.training.running import loop
-from examples import bit_flip, cue_task, grasping, sample_efficiency, scheduling, skills
+from examples import bit_flip, cue_task, grasping, kuka_env, sample_efficiency, scheduling, skills
+from examples.grasp_env import Grasping
 from tests.processes import ROOT, TORCHRUN, finish, start
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md"))]
@@ -277,8 +279,8 @@ def test_the_schedules_rewards_and_optimum_agree_with_trying_every_order():
 
 
 def test_the_gripper_lifts_what_it_is_aimed_at_and_nothing_else():
-    testing.check_environment(grasping.Grasping)
-    env, lifted = grasping.Grasping(), {}
+    testing.check_environment(Grasping)
+    env, lifted = Grasping(), {}
     for offset in (0.0, 0.3):
         for seed in range(10):
             env.reset(seed=seed)
@@ -289,3 +291,44 @@ def test_the_gripper_lifts_what_it_is_aimed_at_and_nothing_else():
             lifted[offset] = lifted.get(offset, 0) + sum(rewards)
     assert lifted[0.0] >= 7
     assert lifted[0.3] == 0
+
+
+def test_the_kuka_example_runs_in_workers_adds_its_own_tries_and_draws_a_gif(learners):
+    options = {"methods": ("MonteCarloQ",), "rounds": 1, "workers": 2, "gif": Path("tries.gif")}
+    grasping.main(episodes=2, steps=1, tests=1, task="kuka", log=Path("log"), **options)
+    assert [len(learner.data) for learner in learners] == [2, 3]
+    assert_trained(learners)
+    frames = imageio.v3.imread("tries.gif")
+    assert frames.shape[1:3] == (240, 240)
+    assert (frames[0] != frames[3]).any()
+
+
+def test_the_kuka_arm_lifts_what_lies_under_it_and_nothing_else():
+    assert not set(kuka_env.POOLS["train"]) & set(kuka_env.POOLS["test"])
+    env, lifted = kuka_env.Kuka("test"), {}
+    for y in (0.0, 0.2):
+        for seed in range(4):
+            env.reset(seed=seed)
+            for other in env.objects[1:]:
+                env.world.removeBody(other)
+            del env.objects[1:]
+            env.world.resetBasePositionAndOrientation(
+                env.objects[0], [0.55, y, -0.13], [0, 0, 0, 1]
+            )
+            results = [env.step(np.array([0, 0, -1, 0]))[1:3] for _ in range(7)]
+            assert [ended for _, ended in results] == [False] * 6 + [True]
+            lifted[y] = lifted.get(y, 0) + sum(reward for reward, _ in results)
+    assert lifted[0.0] >= 3
+    assert lifted[0.2] == 0
+    assert (env.reset(seed=0)[0]["image"] == kuka_env.Kuka("test").reset(seed=0)[0]["image"]).all()
+
+
+def test_the_crop_shows_an_object_where_it_lies_from_the_gripper():
+    env = kuka_env.UnderTheGripper(world := kuka_env.Kuka())
+    env.reset(seed=0)
+    for rank, body in enumerate(world.objects):
+        place = [0.537 + 0.05, -0.075, -0.15 - rank]  # all but one are out of sight
+        world.world.resetBasePositionAndOrientation(body, place, [0, 0, 0, 1])
+    view = env.observation(world.observe())["view"][2:, :9]  # the table shows at the edges
+    centre = np.argwhere(view > 128).mean(0) + np.array([2, 0])
+    assert centre == pytest.approx([6 + 2, 6 - 3], abs=1)  # a cell is 2.5 cm

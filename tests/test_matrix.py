@@ -5,13 +5,13 @@ import pytest
 from alfcore import testing
 from alfcore.testing.contract import CHECKS
 from alfcore.testing.subject import Subject
-from tests.matrix import ALGORITHMS, CELLS, PADDED, PAGE, Cell, covering, page, richest
+from tests.matrix import ACTIONS, ALGORITHMS, CELLS, PADDED, PAGE, Cell, covering, page, richest
 from tests.toys import assert_same_weights
 
 # What each method has no form for, as its paper defines it.
 LACKS = {
     **{name: {"continuous", "mixed"} for name in ("dqn", "rainbow", "pqn")},
-    **{name: {"discrete", "multi-discrete", "mixed", "pointer"} for name in ("ddpg", "td3", "td7")},
+    **dict.fromkeys(["ddpg", "td3", "td7", "rebrac"], ACTIONS.keys() - {"continuous"}),
     "muzero": {"pointer"},
     **dict.fromkeys(["merlin", "mpc", "mbpo", "mbmpo"], PADDED),
 }

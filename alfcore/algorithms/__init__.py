@@ -29,7 +29,10 @@ from alfcore.algorithms.composed.parts import Part, RewardPart
 from alfcore.algorithms.composed.vae import VAE, MemoryBasedPredictor
 from alfcore.algorithms.naming import Factory, from_factory
 from alfcore.algorithms.offline.bc import BC
+from alfcore.algorithms.offline.cql import CQL
 from alfcore.algorithms.offline.iql import IQL
+from alfcore.algorithms.offline.rebrac import ReBRAC
+from alfcore.algorithms.offline.rlpd import RLPD
 from alfcore.algorithms.planning.alphazero import AlphaZero
 from alfcore.algorithms.planning.mbmpo import MBMPO
 from alfcore.algorithms.planning.mbpo import MBPO
@@ -61,6 +64,8 @@ from alfcore.algorithms.toolkit.option_groups import (
     RewardOptions,
     RolloutOptions,
     Rules,
+    SoftReturnOptions,
+    TargetOptimizerOptions,
     ValueHeadOptions,
     WindowOptions,
 )
@@ -77,6 +82,7 @@ __all__ = [
     "A2C",
     "AIRL",
     "BC",
+    "CQL",
     "DDPG",
     "DIAYN",
     "DQN",
@@ -90,6 +96,7 @@ __all__ = [
     "PQN",
     "QREPS",
     "REPS",
+    "RLPD",
     "SAC",
     "TD3",
     "TD7",
@@ -139,6 +146,7 @@ __all__ = [
     "QTOpt",
     "QTrainState",
     "Rainbow",
+    "ReBRAC",
     "ReplayOptions",
     "Replaying",
     "RewardOptions",
@@ -147,7 +155,9 @@ __all__ = [
     "Rules",
     "Searching",
     "SimbaV2",
+    "SoftReturnOptions",
     "SupervisedQ",
+    "TargetOptimizerOptions",
     "Temperature",
     "Transitions",
     "UnsupportedSpecError",

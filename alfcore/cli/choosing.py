@@ -4,7 +4,7 @@ import dataclasses
 from collections.abc import Mapping
 from typing import Any
 
-from alfcore.algorithms import BC, DQN, IQL, PPO, PQN, Algorithm, AlphaZero, SimbaV2
+from alfcore.algorithms import BC, CQL, DQN, IQL, PPO, PQN, Algorithm, AlphaZero, ReBRAC, SimbaV2
 from alfcore.environments import AlfEnvironment, make_env
 from alfcore.training.choosing.choice import choose, task_of
 from alfcore.training.choosing.recipes import Recipe
@@ -14,7 +14,8 @@ from alfcore.training.saving.saved import load_checkpoint
 
 SUMMARY = "The algorithm and the options that suit the task. A flag overrides what it chooses."
 CANDIDATES: dict[str, type[Algorithm]] = {
-    kind.__name__.lower(): kind for kind in (SimbaV2, PPO, DQN, PQN, IQL, BC, AlphaZero)
+    kind.__name__.lower(): kind
+    for kind in (SimbaV2, PPO, DQN, PQN, ReBRAC, CQL, IQL, BC, AlphaZero)
 }
 """The command takes the flags of all these. Its help lists each under the first that has it."""
 

@@ -72,6 +72,11 @@ class _Bounded(Family):
         self._center, self._radius, self._log_volume = _box(spec)
         super().__init__(shape, spec.ndim)
 
+    @property
+    def uniform_log_density(self) -> float:
+        """The log-density of the uniform distribution over the same bounds."""
+        return -_box(self.spec)[2] - self.spec.numel * math.log(2)
+
     def _stretch(self, unit: Tensor) -> Tensor:
         return self.spec.clip(from_unit(unit, self._center, self._radius))
 

@@ -129,7 +129,7 @@ def _build(
         if not isinstance(env, gymnasium.Env) and (wrappers or max_episode_steps):
             raise ValueError(
                 f"wrappers and max_episode_steps need a gymnasium.Env, not {env!r}. So do "
-                "action_repeat and reset_options."
+                "action_repeat, reset_options and step_index."
             )
         if max_episode_steps:
             env = gymnasium.wrappers.TimeLimit(env, max_episode_steps)

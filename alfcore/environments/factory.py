@@ -13,6 +13,7 @@ from alfcore.environments.blueprint import Blueprint, EnvKwargs, copies_of, exis
 from alfcore.environments.functional import FunctionalBatch, FunctionalEnvironment
 from alfcore.environments.gym.exchange import GymOptions
 from alfcore.environments.gym.gym_wrapper import AlfGymWrapper
+from alfcore.environments.gym.infos import find_info_specs
 from alfcore.environments.gym.parallel import ParallelAlfEnvironment
 from alfcore.environments.gym.wrappers import outer_wrappers
 from alfcore.environments.suites import atari, envpool
@@ -21,7 +22,7 @@ from alfcore.environments.tensor.simulator import TensorSimulator
 from alfcore.options import Count, Positive, Whole, checked
 from alfcore.specs import ActionMasks
 
-_SAVED_ONLY_IF_USED = {"action_repeat": 1} | dict.fromkeys(
+_SAVED_ONLY_IF_USED = {"action_repeat": 1, "step_index": False, "find_info": False} | dict.fromkeys(
     ["reset_options", "preset", "pad_to", "points_to"]
 )
 """Runs of format 1 do not list these options, and must still compare equal when they resume."""
@@ -39,6 +40,8 @@ def make_env(
     max_episode_steps: Count | None = None,
     action_repeat: Count = 1,
     reset_options: Mapping[str, Any] | None = None,
+    step_index: bool = False,
+    find_info: bool = False,
     preset: Literal["atari"] | None = None,
     worker_timeout: Positive = 120.0,
     start_method: Literal["fork", "forkserver", "spawn"] | None = None,
@@ -61,6 +64,10 @@ def make_env(
         action_repeat: Hold each action for this many steps of the wrapped environment, and add up
             their rewards. A run then counts decisions.
         reset_options: The `options` of every reset. `set_attr("reset_options", ...)` changes them.
+        step_index: Add the number of steps since the reset to the observation, as "step_index". An
+            observation that is no Dict moves under "observation". A `Policy` counts for itself.
+        find_info: Keep every numeric info entry in `env_info`, or those of `info_keys`, with the
+            shape and dtype that it has in a trial episode of a spare copy.
         preset: "atari" is the usual protocol for a game of ALE or EnvPool: frame skip 4, a stack of
             four grey 84 x 84 frames, clipped rewards, and the game's own score reported.
         worker_timeout: Seconds that a worker may take over a step.
@@ -81,6 +88,7 @@ def make_env(
     recipe |= {"max_episode_steps": max_episode_steps, "worker_timeout": worker_timeout}
     recipe |= {"start_method": start_method, **options}
     recipe |= {"action_repeat": action_repeat, "reset_options": reset_options, "preset": preset}
+    recipe |= {"step_index": step_index, "find_info": find_info}
     for name, unused in _SAVED_ONLY_IF_USED.items():
         if recipe[name] == unused:
             del recipe[name]
@@ -99,9 +107,13 @@ def make_env(
         raise ValueError("The atari preset holds each action for 4 frames. Drop action_repeat.")
     if preset and not envpool.names_task(env):
         options["replay_on_resume"] = True
-    wrappers = [*wrappers, *outer_wrappers(action_repeat, reset_options)]
+    wrappers = [*wrappers, *outer_wrappers(action_repeat, reset_options, step_index)]
     blueprint = Blueprint(copies, wrappers, max_episode_steps, seed)
     blueprint = blueprint.specialized(num_envs, workers, is_atari=bool(preset))
+    if find_info:
+        if is_built:
+            raise ValueError(f"find_info needs an id or a factory, but {env} exists already.")
+        options["info_keys"] = find_info_specs(blueprint.build(0), options)
 
     made: AlfEnvironment
     if workers:

@@ -8,6 +8,7 @@ from alfcore.models.predictor import Predictor
 from alfcore.models.scores import Scores
 from alfcore.models.tabular import Solution, TabularMDP
 from alfcore.models.transforms import Chain, MeanFunction, Standardize, Transform, Variables
+from alfcore.models.transitions import transitions_from, transitions_of
 from alfcore.models.world_model import Forecast, Prediction, WorldModel
 
 __all__ = [
@@ -30,4 +31,6 @@ __all__ = [
     "predicts_scalar_reward",
     "solve_by_qreps",
     "solve_by_reps",
+    "transitions_from",
+    "transitions_of",
 ]

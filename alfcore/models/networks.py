@@ -3,7 +3,7 @@
 import itertools
 import math
 from collections.abc import Mapping, Sequence
-from typing import Literal
+from typing import Any, Literal
 
 import torch
 from torch import Tensor, nn
@@ -17,6 +17,7 @@ from alfcore.options import Count, Positive, checked
 from alfcore.specs import TensorSpec
 
 _LOG_SCALES = -5.0, 1.0
+_MOST_MIXING = 10.0  # keeps correlations away from 1, where the likelihood has no limit
 _UPDATES_BETWEEN_CHECKS, _MOST_VALIDATED = 25, 2048
 
 
@@ -52,6 +53,7 @@ class NetworkPredictor(Predictor):
         learning_rate: Adam's initial learning rate, which decays linearly during each fit.
         batch_size: The number of transitions in a minibatch.
         max_updates: The most gradient steps in one fit.
+        covariance: With "full", the noise of the real outputs may be correlated.
     """
 
     noise: Tensor
@@ -71,32 +73,32 @@ class NetworkPredictor(Predictor):
         learning_rate: Positive = 3e-3,
         batch_size: Count = 128,
         max_updates: Count = 1000,
+        covariance: Literal["diagonal", "full"] = "diagonal",
     ) -> None:
         super().__init__()
+        if covariance == "full" and loss != "likelihood":
+            raise ValueError(f'covariance="full" needs loss="likelihood", but got {loss!r}.')
         self.members, self.learning_rate, self.batch_size = members, learning_rate, batch_size
         self.max_updates, self._learns_scale = max_updates, loss == "likelihood"
         self.core = make_core(memory, TensorSpec(inputs), memory_size) if memory else None
         if self.core:
             inputs, self.state_spec = inputs + self.core.output_spec.numel, self.core.state_spec
-        self._sizes = [reals, reals * self._learns_scale, bits]
+        self._sizes = [reals, reals * self._learns_scale, bits, reals**2 * (covariance == "full")]
         sizes = itertools.pairwise([inputs, *hidden_sizes, sum(self._sizes)])
         self.layers = nn.ModuleList(_Layer(members, *pair, weight_norm) for pair in sizes)
+        if mixing := self._sizes[-1]:  # random correlations would make the first losses huge
+            last: Any = self.layers[-1]
+            (last.gain if weight_norm else last.weight).data[..., -mixing:] *= 0.01
         self.register_buffer("noise", torch.ones(members, 1, reals))
 
     def recall(self, cues: Tensor, memory: Nest, first: Tensor | None) -> tuple[Tensor, Nest]:
         return self.core(cues, memory, first) if self.core else super().recall(cues, memory, first)
 
     def forward(self, inputs: Tensor) -> Outputs:
-        *hidden, last = self.layers
-        for layer in hidden:
-            inputs = silu(layer(inputs))
-        mean, log_scale, logits = last(inputs).split(self._sizes, -1)
-        if not self._learns_scale:
-            return Outputs(mean, self.noise.expand_as(mean), logits)
-        low, high = _LOG_SCALES
-        return Outputs(
-            mean, (low + softplus(high - softplus(high - log_scale) - low)).exp(), logits
-        )
+        return self._predict(inputs)[0]
+
+    def correlation(self, inputs: Tensor) -> Tensor | None:
+        return self._predict(inputs)[1] if self._sizes[-1] else None
 
     def fit(self, training: Examples, validation: Examples) -> Mapping[str, float]:
         (rows, count), device = training.valid.shape, training.valid.device
@@ -127,17 +129,34 @@ class NetworkPredictor(Predictor):
             stopping.check(held_out_loss())
         stopping.restore()
         with torch.no_grad():
-            errors = self._outputs(validation).mean - validation.reals.flatten(0, 1)
+            errors = self.forward(self._inputs(validation)).mean - validation.reals.flatten(0, 1)
             self.noise.copy_(errors[:, validation.valid.flatten()].square().mean(1, True).sqrt())
         return {"updates": updates}
 
-    def _outputs(self, examples: Examples) -> Outputs:
-        return self.forward(self.of_windows(examples).expand(self.members, -1, -1))
+    def _predict(self, inputs: Tensor) -> tuple[Outputs, Tensor | None]:
+        *hidden, last = self.layers
+        for layer in hidden:
+            inputs = silu(layer(inputs))
+        mean, log_scale, logits, mixing = last(inputs).split(self._sizes, -1)
+        if not self._learns_scale:
+            return Outputs(mean, self.noise.expand_as(mean), logits), None
+        low, high = _LOG_SCALES
+        scale = (low + softplus(high - softplus(high - log_scale) - low)).exp()
+        factor = _correlation_factor(mixing, mean.shape[-1]) if self._sizes[-1] else None
+        return Outputs(mean, scale, logits), factor
+
+    def _inputs(self, examples: Examples) -> Tensor:
+        return self.of_windows(examples).expand(self.members, -1, -1)
 
     def _loss(self, examples: Examples, weights: Tensor | None = None) -> Tensor:
         """Each member's mean, `[M]`, with these weights for the windows, `[M, N]`."""
-        mean, scale, logits = self._outputs(examples)
+        inputs = self._inputs(examples)
+        (mean, scale, logits), factor = self.forward(inputs), self.correlation(inputs)
         error, bits = mean - examples.reals.flatten(0, 1), examples.bits.flatten(0, 1)
+        if factor is not None:  # each error apart from those before it, and its own scale
+            own = factor.diagonal(0, -2, -1)
+            apart = torch.linalg.solve_triangular(factor, (error / scale)[..., None], upper=False)
+            error, scale = apart[..., 0] * scale * own, scale * own
         of_reals = (
             (error / scale).square() / 2 + scale.log() if self._learns_scale else error.square()
         )
@@ -145,3 +164,9 @@ class NetworkPredictor(Predictor):
         counts = examples.valid[None] if weights is None else examples.valid * weights[:, None]
         losses = (of_reals.sum(-1) + of_bits.sum(-1)) * counts.flatten(1)
         return losses.sum(1) / examples.valid.sum().clamp_min(1)
+
+
+def _correlation_factor(outputs: Tensor, size: int) -> Tensor:
+    """From `[..., size * size]` to a lower triangle whose rows have length 1."""
+    mixing = _MOST_MIXING * (outputs / _MOST_MIXING).tanh().unflatten(-1, (size, size))
+    return normalize(mixing.tril(-1) + torch.eye(size, device=outputs.device), dim=-1)

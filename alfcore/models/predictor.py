@@ -75,6 +75,13 @@ class Predictor(nn.Module, abc.ABC):
     def forward(self, inputs: Tensor) -> Outputs:
         """Return `(mean, scale, logits)`, each `[M, N, ...]`, for M members' `[M, N, size]`."""
 
+    def correlation(self, inputs: Tensor) -> Tensor | None:
+        """Return the Cholesky factor of the noise's correlations, `[M, N, reals, reals]`.
+
+        `None` means that the noise of each output is independent.
+        """
+        return None
+
     def epistemic_variance(self, inputs: Tensor) -> Tensor | float:
         """Return any model variance beyond the members' disagreement, for inputs `[N, size]`."""
         return 0.0

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from alfcore import nest
 from alfcore.models.codec import Codec
-from alfcore.models.predictor import Examples, Outputs, Predictor
+from alfcore.models.predictor import Examples, Predictor
 from alfcore.models.scores import Scores, score
 from alfcore.models.transforms import Transform, Variables
 from alfcore.nest import Nest
@@ -48,8 +48,13 @@ class Transformed(nn.Module):
     def draw(self, observation: Nest, action: Nest, features: Tensor, noisy: bool) -> list[Tensor]:
         """The next reals, the reward, and the bits' chances with the termination's last."""
         inputs, known = self.inputs(observation, action)
-        mean, scale, logits = self._by_turns(torch.cat([inputs, features], -1))
-        reals = mean + scale * torch.randn_like(mean) if noisy else mean
+        dealt = self._dealt(torch.cat([inputs, features], -1))
+        reals, scale, logits = (_undealt(leaf, len(inputs)) for leaf in self.predictor(dealt))
+        if noisy:
+            noise = torch.randn_like(reals)
+            if (factor := self.predictor.correlation(dealt)) is not None:
+                noise = (_undealt(factor, len(inputs)) * noise[:, None]).sum(-1)
+            reals = reals + scale * noise
         found = self.transform.inverse(Variables(*known[:2], *reals.split(self._reals, -1)))
         return [found.next_state, found.reward, logits.sigmoid()]
 
@@ -82,6 +87,24 @@ class Transformed(nn.Module):
         return [
             Moments(part[0], *part[1:].sqrt()) for part in (p.unflatten(1, batch) for p in parts)
         ]
+
+    def covariance(self, observation: Nest, action: Nest, features: Tensor) -> Tensor:
+        """Of the next reals and then the rewards, over all members, `[..., size, size]`."""
+        inputs, known = self.inputs(observation, action)
+        rows = torch.cat([inputs, features], -1).flatten(0, -2)
+        rows = rows.expand(self.predictor.members, -1, -1)
+        (mean, scale, _), factor = self.predictor(rows), self.predictor.correlation(rows)
+        given = (leaf.flatten(0, -2) for leaf in known[:2])
+        predicted = *mean.split(self._reals, -1), *scale.split(self._reals, -1)
+        found = self.transform.inverse(Variables(*given, *predicted))
+        mean, scale = torch.cat(found[2:4], -1), torch.cat(found[4:], -1)
+        root = scale.diag_embed() if factor is None else scale[..., None] * factor
+        apart = (mean - mean.mean(0))[..., None]
+        covariance = (root @ root.mT + apart @ apart.mT).mean(0).unflatten(0, inputs.shape[:-1])
+        # The variances also hold any doubt that is no disagreement of the members.
+        dynamics, reward, _ = self.moments(observation, action, features)
+        variances = torch.cat([dynamics.scale[..., : self._reals[0]], reward.scale], -1).square()
+        return covariance.diagonal_scatter(variances, 0, -2, -1)
 
     @torch.no_grad()
     def fit(self, windows: Experience) -> tuple[dict[str, float], Experience]:
@@ -126,12 +149,15 @@ class Transformed(nn.Module):
         bits = torch.cat([bits, (steps.discount == 0)[..., None]], -1)
         return Variables(states[:-1], action[:-1], states[1:], reward[1:]), bits[1:]
 
-    def _by_turns(self, rows: Tensor) -> Outputs:
-        """Predict row i with member i mod M, so that the ensemble costs no more than one member."""
-        members, count = self.predictor.members, len(rows)
-        dealt = nn.functional.pad(rows, (0, 0, 0, -count % members)).unflatten(0, (-1, members))
-        outputs = self.predictor(dealt.transpose(0, 1))
-        return Outputs(*(leaf.transpose(0, 1).flatten(0, 1)[:count] for leaf in outputs))
+    def _dealt(self, rows: Tensor) -> Tensor:
+        """Row i goes to member i mod M, so that the ensemble costs no more than one member."""
+        members = self.predictor.members
+        padded = nn.functional.pad(rows, (0, 0, 0, -len(rows) % members))
+        return padded.unflatten(0, (-1, members)).transpose(0, 1)
+
+
+def _undealt(outputs: Tensor, count: int) -> Tensor:
+    return outputs.transpose(0, 1).flatten(0, 1)[:count]
 
 
 def _variance(members: Tensor) -> Tensor:

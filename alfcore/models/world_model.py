@@ -194,23 +194,28 @@ class WorldModel(FunctionalEnvironment):
 
         The inputs are `[B, ...]`, or `[T, B, ...]` sequences from the start of their episodes.
         """
-        specs = self.observation_spec, self.action_spec
-        batch = outer_shape((observation, action), specs, "input")
-        previous = clipped_zeros(self.action_spec, batch, self.device)
-        if len(batch) == 2:
-            previous = nest.index(
-                nest.concatenate([nest.index(previous, slice(1)), action]), slice(-1)
-            )
-        features = self.perceive(observation, previous).features
+        features = self._features(observation, action)
+        batch = features.shape[:-1]
         dynamics, reward, ending = self.flat.moments(observation, action, features)
         mean, scale, epistemic = (self.seen.unpack(*self.seen.split(part)) for part in dynamics)
         paid = [part.reshape((*batch, *self.reward_spec.shape)) for part in reward]
         termination = Bernoulli(ending.mean[..., 0].logit(1e-7), TensorSpec((), torch.bool))
         return Prediction(
-            Forecast(nest.map_structure(distribution_of, specs[0], mean, scale), epistemic),
+            Forecast(
+                nest.map_structure(distribution_of, self.observation_spec, mean, scale), epistemic
+            ),
             Forecast(DiagonalNormal(paid[0], paid[1], self.reward_spec.ndim), paid[2]),
             Forecast(termination, ending.epistemic[..., 0]),
         )
+
+    @torch.no_grad()
+    def covariance(self, observation: Nest, action: Nest) -> Tensor:
+        """Return the covariance of the prediction, `[..., size, size]`, for inputs as in `predict`.
+
+        Its rows are the real numbers of the next observation, leaf by leaf, and then the reward's.
+        The noise is correlated only in a model with `covariance="full"`.
+        """
+        return self.flat.covariance(observation, action, self._features(observation, action))
 
     def fit(self, data: Dataset | Experience) -> dict[str, float]:
         """Train the model further, and return metrics such as "dynamics/mse" on held-out data.
@@ -235,6 +240,17 @@ class WorldModel(FunctionalEnvironment):
     def validate(self, data: Dataset | Experience) -> dict[str, Scores]:
         """Return the `Scores` on `data` of "dynamics", "reward" and "termination", unnormalised."""
         return dict(zip(Prediction._fields, self.flat.validate(self._windows(data)), strict=True))
+
+    def _features(self, observation: Nest, action: Nest) -> Tensor:
+        """The recurrent core's, for a batch or for sequences from the start of their episodes."""
+        specs = self.observation_spec, self.action_spec
+        batch = outer_shape((observation, action), specs, "input")
+        previous = clipped_zeros(self.action_spec, batch, self.device)
+        if len(batch) == 2:
+            previous = nest.index(
+                nest.concatenate([nest.index(previous, slice(1)), action]), slice(-1)
+            )
+        return self.perceive(observation, previous).features
 
     def _windows(self, data: Dataset | Experience) -> Experience:
         if isinstance(data, Dataset):

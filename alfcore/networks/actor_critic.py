@@ -19,6 +19,7 @@ from alfcore.networks.inputs.encoding import EncodingNetwork, LeafEncoders, obse
 from alfcore.networks.layers import Activation
 from alfcore.networks.network import Network
 from alfcore.networks.pointers import Keyed, PointerHead, without_keys
+from alfcore.networks.values.scales import PopArt
 from alfcore.specs import (
     ActionMasks,
     Pointers,
@@ -100,15 +101,23 @@ class ValueNetwork(_Headed):
     Args:
         input_spec: The spec of the observation, or of a `Percept`.
         value_shape: The shape of one value, for a vector reward.
+        normalize_outputs: Make the `head` a `PopArt`, whose layer learns standardised values.
+            Outputs stay in the targets' units. Call `head.update(targets)` between updates.
         options: Those of `EncodingNetwork`.
     """
 
     def __init__(
-        self, input_spec: Nest, *, value_shape: Sequence[int] = (), **options: Any
+        self,
+        input_spec: Nest,
+        *,
+        value_shape: Sequence[int] = (),
+        normalize_outputs: bool = False,
+        **options: Any,
     ) -> None:
         super().__init__(input_spec, **options)
         self.output_spec = TensorSpec(value_shape)
-        self.head = Projection(self.feature_size, self.output_spec.shape, gain=1.0)
+        layer = Projection(self.feature_size, self.output_spec.shape, gain=1.0)
+        self.head: Any = PopArt(layer) if normalize_outputs else layer
 
     def forward(
         self, inputs: Nest, state: Nest = (), first: Tensor | None = None

@@ -20,6 +20,7 @@ from alfcore.specs.tensor_spec import BoundedTensorSpec, TensorSpec
 from alfcore.specs.text import encode_text
 from alfcore.specs.values import (
     clip_to_spec,
+    nans_from_spec,
     sample_from_spec,
     scale_to_spec,
     validate,
@@ -42,6 +43,7 @@ __all__ = [
     "extract_spec",
     "flatten_params",
     "map_params",
+    "nans_from_spec",
     "pad_to_spec",
     "params_packer",
     "params_to_distributions",

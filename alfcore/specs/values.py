@@ -36,6 +36,21 @@ def zeros_from_spec(spec: Nest, batch_size: Dims = (), device: Device = None) ->
     return nest.map_structure(zeros, spec)
 
 
+def nans_from_spec(spec: Nest, batch_size: Dims = (), device: Device = None) -> Nest:
+    """Return a nest of NaN, `[*batch_size, *shape]`, which shows wherever it is read by mistake.
+
+    A discrete leaf has no NaN, and gets the value nearest to zero that obeys its spec.
+    """
+
+    def filled(leaf: TensorSpec) -> Tensor:
+        if leaf.is_continuous:
+            return leaf.constant(torch.nan, batch_size, device)
+        return leaf.clip(leaf.zeros(batch_size, device))
+
+    require_tensor_specs(spec, "spec")
+    return nest.map_structure(filled, spec)
+
+
 def sample_from_spec(
     spec: Nest, batch_size: Dims = (), generator: torch.Generator | None = None
 ) -> Nest:

@@ -206,7 +206,9 @@ class _Search:
             for name in value._modules:
                 yield places.entry(f"{label}.{name}", value._modules, name)
             yield f"the hooks of {label}", (value._forward_hooks, value._forward_pre_hooks)
-        attributes = {} if is_class else getattr(value, "__dict__", {})
+        attributes = getattr(value, "__dict__", {})
+        if not isinstance(attributes, dict):  # a class, or an alias of one such as list[int]
+            attributes = {}
         yield places.presence(f"the attributes of {label}", attributes, names)
         for name in sorted(names.intersection(attributes)):
             yield places.entry(f"{label}.{name}", attributes, name)

@@ -1,11 +1,15 @@
+from functools import partial
+
+import numpy as np
 import pytest
 import torch
 from gymnasium import error, spaces
 
-from alfcore import make_env, nest
+from alfcore import AlgStep, Policy, evaluate, make_env, nest
+from alfcore.algorithms import PPO, Algorithm
 from alfcore.environments import AlfGymWrapper, RandomAlfEnvironment
 from alfcore.specs import BoundedTensorSpec, TensorSpec, sample_from_spec, validate
-from tests.toys import Counter, Echo, assert_close
+from tests.toys import Counter, Echo, assert_close, build
 
 
 @pytest.mark.parametrize("source", [Counter, "tests.toys:Counter"])
@@ -102,3 +106,65 @@ def test_the_random_environment_obeys_its_specs_durations_and_seed():
 def test_a_name_that_is_not_found_gets_a_hint(source, hint):
     with pytest.raises((error.Error, ModuleNotFoundError), match=hint):
         make_env(source)
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+def test_the_step_index_counts_decisions_from_each_reset(workers):
+    options = {"env_kwargs": {"length": 5}, "action_repeat": 2, "workers": workers}
+    with make_env(Counter, step_index=True, **options) as env:
+        steps = [env.reset(), *(env.step(torch.zeros(1).long()) for _ in range(5))]
+    seen = nest.stack(steps).observation
+    assert seen["step_index"].flatten().tolist() == [0, 1, 2, 3, 0, 1]
+    assert seen["observation"].flatten().tolist() == [0, 2, 4, 5, 0, 2]
+
+
+def test_the_step_index_joins_a_dict_and_never_replaces_an_entry():
+    def spec_with(key):
+        raw = Echo(spaces.Dict({key: spaces.Discrete(2)}), spaces.Discrete(2))
+        return make_env(raw, step_index=True).observation_spec()
+
+    assert spec_with("cell").keys() == {"cell", "step_index"}
+    with pytest.raises(ValueError, match="has 'step_index' already"):
+        spec_with("step_index")
+
+
+def test_a_policy_counts_the_steps_of_a_plain_environment_itself():
+    class Parity(Algorithm):
+        def rollout_step(self, time_step, state):
+            return AlgStep(time_step.observation["step_index"].long() % 2)
+
+    policy = Policy(build(Parity, make_env(Counter, step_index=True)), action_repeat=2)
+    for _ in range(2):
+        assert [policy([7.0]) for _ in range(7)] == [0, 0, 1, 1, 0, 0, 1]
+        policy.reset()
+
+
+def mixed_info(count):
+    entries = {"lives": 2**40 + count, "hit": count == 2, "note": "text", "ragged": np.zeros(count)}
+    entries |= {"speed": 0 if count < 2 else 0.5, "arm": {"pixels": np.full(2, count, np.uint8)}}
+    return entries | ({"final": np.int8(3)} if count == 2 else {})
+
+
+def test_the_infos_are_found_with_their_own_shapes_and_dtypes():
+    env = make_env(Counter, env_kwargs={"info": mixed_info}, find_info=True)
+    assert env.remake().env_info_spec() == {
+        "lives": TensorSpec((), torch.int64),
+        "hit": TensorSpec((), torch.bool),
+        "speed": TensorSpec(()),
+        "arm.pixels": TensorSpec(2, torch.uint8),
+        "final": TensorSpec((), torch.int8),
+    }
+    env.reset()
+    info = env.step(torch.zeros(1).long()).env_info
+    assert (info["lives"].item(), info["arm.pixels"].tolist()) == (2**40 + 1, [[1, 1]])
+    metrics = evaluate(build(PPO, env), env, 1).metrics
+    assert (metrics["info/hit/sum"], metrics["info/speed/last"]) == (1, 0.5)
+
+
+def test_info_keys_narrow_what_is_found_or_give_specs_themselves():
+    make = partial(make_env, Counter, env_kwargs={"info": mixed_info})
+    expected = {"hit": TensorSpec((), torch.bool)}
+    assert make(find_info=True, info_keys=["hit"]).env_info_spec() == expected
+    assert make(info_keys=expected).env_info_spec() == expected
+    with pytest.raises(ValueError, match=r"no info \['ragged'\] of one shape"):
+        make(find_info=True, info_keys=["ragged"])

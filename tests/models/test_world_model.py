@@ -185,3 +185,21 @@ def test_a_gp_learns_a_reward_that_was_constant_in_its_first_fits():
     for paid in (0, 0, 0, 1):
         scores = model.fit(Dataset.from_episodes([still(80, paid=paid)], *SPECS))
     assert scores["reward/mse"] < 0.05  # of a variance of 1
+
+
+@pytest.mark.parametrize(("covariance", "shared"), [("full", 1), ("diagonal", 0)])
+def test_a_full_covariance_finds_correlated_noise_and_draws_it(covariance, shared):
+    root = torch.tensor([[0.2, 0, 0], [0.4, 0.3, 0], [-3.0, 0, 4.0]])  # two states and the reward
+    states, noise = torch.randn(3000, 2), torch.randn(3000, 3) @ root.T
+    fields = {"observations": states, "next_observations": states + noise[:, :2]}
+    fields |= {"actions": torch.zeros(3000, 1), "rewards": noise[:, 2]}
+    ends = {"terminations": np.zeros(3000, bool), "truncations": np.ones(3000, bool)}
+    options = {"members": 2, "hidden_sizes": [16], "max_updates": 500, "learning_rate": 0.01}
+    model = WorldModel(*SPECS, covariance=covariance, **options)
+    model.fit(Dataset.from_transitions(*SPECS, **fields, **ends))
+    state, action, units = torch.zeros(5000, 2), torch.zeros(5000, 1), root.norm(dim=1)
+    after, reward, _ = model.step(model.state_from(state), action)
+    drawn = torch.cat([after.observation, reward[:, None]], 1).detach().T.cov()
+    expected = torch.tensor([[1, 0.8, -0.6], [0.8, 1, -0.48], [-0.6, -0.48, 1]])
+    for found in (model.covariance(state[:1], action[:1])[0], drawn):
+        assert_close(found / units.outer(units), torch.eye(3).lerp(expected, shared), 0.12)

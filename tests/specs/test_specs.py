@@ -186,3 +186,9 @@ def test_the_three_forms_of_a_mask_agree(mask):
 def test_a_mask_that_fits_no_action_is_refused(mask, message):
     with pytest.raises(ValueError, match=message):
         ActionMasks({"action_mask": mask}, {"a": UNEVEN, "b": UNEVEN})
+
+
+def test_nans_fill_the_floats_and_leave_the_other_leaves_valid():
+    spec = {"x": TensorSpec(2, torch.float64), "gear": BoundedTensorSpec((), torch.int32, 3, 5)}
+    expected = {"x": torch.full((4, 2), torch.nan).double(), "gear": torch.full([4], 3).int()}
+    torch.testing.assert_close(specs.nans_from_spec(spec, 4), expected, equal_nan=True)

@@ -12,6 +12,7 @@ from torch import nn
 
 from alfcore import AlgStep, LossInfo
 from alfcore.algorithms import Algorithm
+from alfcore.tracing.watch import may_run_users_code
 from alfcore.updates import LinearSchedule, Rollout
 from examples.cue_task import CueTask
 from tests.toys import assert_same_weights, build, small_ppo, trained
@@ -117,3 +118,12 @@ def test_a_second_process_loads_what_the_first_compiled_and_is_the_same_run(tmp_
     assert "False" not in seen[0][0]
     assert len(seen[0][1]) > 3
     assert seen[1] == seen[0]
+
+
+def test_an_alias_of_a_class_can_be_watched():
+    kind = list[int]
+
+    def step():
+        return kind.count
+
+    assert may_run_users_code([step])

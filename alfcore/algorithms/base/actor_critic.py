@@ -8,7 +8,7 @@ from torch import Tensor
 from alfcore import ops
 from alfcore.algorithms.base.declared import group_option
 from alfcore.algorithms.base.neural import Neural
-from alfcore.algorithms.toolkit.option_groups import CriticOptions
+from alfcore.algorithms.toolkit.option_groups import CriticOptions, SoftReturnOptions
 from alfcore.distributions import (
     compute_entropy,
     compute_log_probability,
@@ -87,6 +87,7 @@ class ActorCritic(CriticOptions, Neural):
                 raise ValueError(f"{name} needs a separate critic, but share_features is set.")
         super().build()
         self.reward_normalizer = RewardNormalizer(self.gamma) if self.normalize_rewards else None
+        self._entropy_reward = group_option(self, SoftReturnOptions, "entropy_reward")
         self.build_networks()
         # A separate critic without state can wait, and value the whole rollout in one pass.
         self._values_while_acting = self.share_features or self.memory is not None
@@ -157,6 +158,9 @@ class ActorCritic(CriticOptions, Neural):
         policy, value, *_ = experience.rollout_info
         if not self._values_while_acting and self.critic:
             value = self.value_head(self.critic(self.percept(steps))[0])
+        if self._entropy_reward:
+            entropy = compute_entropy(policy).roll(1, 0)  # a reward is for the row before
+            steps = steps._replace(reward=steps.reward + self._entropy_reward * entropy)
         advantage = self.advantage(steps, value)
         log_prob = compute_log_probability(policy, experience.action)
         return experience._replace(extras=Advantages(advantage, value + advantage, log_prob))

@@ -9,7 +9,11 @@ from alfcore.algorithms.base.neural import Neural
 from alfcore.algorithms.base.off_policy import OffPolicy
 from alfcore.algorithms.toolkit.critic import Critic
 from alfcore.algorithms.toolkit.exploration import EpsilonGreedy
-from alfcore.algorithms.toolkit.option_groups import ActionOptimizerOptions, CriticOptions
+from alfcore.algorithms.toolkit.option_groups import (
+    ActionOptimizerOptions,
+    CriticOptions,
+    TargetOptimizerOptions,
+)
 from alfcore.nest import Nest
 from alfcore.networks.values.action_values import is_table, q_table
 from alfcore.options import Count, Fraction, Positive
@@ -56,7 +60,10 @@ class QLearning(CriticOptions, OffPolicy):
         self.masks = ActionMasks(self.observation_spec, self.action_spec)
         self.epsilon_greedy = EpsilonGreedy(self.observation_spec, self.action_spec)
         self.state_spec = self.critic.encoder.state_spec
-        self._optimizer = _OPTIMIZERS[optimizer] if isinstance(optimizer, str) else optimizer
+        self._optimizer, self._target_optimizer = (
+            _OPTIMIZERS[given] if isinstance(given, str) else given
+            for given in (optimizer, group_option(self, TargetOptimizerOptions, "target_optimizer"))
+        )
 
     @override
     def predict_step(self, time_step: TimeStep, state: Nest) -> AlgStep:
@@ -82,6 +89,14 @@ class QLearning(CriticOptions, OffPolicy):
     def best(self, critic: Critic, features: Tensor, observation: Nest) -> tuple[Nest, Tensor]:
         """`Critic.best` for a critic or its target, under the masks of the observation."""
         return critic.best(features, self.masks(observation), self._optimizer)
+
+    def best_for_target(
+        self, critic: Critic, features: Tensor, observation: Nest
+    ) -> tuple[Nest, Tensor]:
+        """As `best`, but by the `target_optimizer` if there is one."""
+        if self._target_optimizer is None:
+            return self.best(critic, features, observation)
+        return critic.best(features, self.masks(observation), self._target_optimizer)
 
     def _is_plain(self, critic: Critic) -> bool:
         """Whether the best action is the highest entry of a table, and no subclass has a say."""

@@ -57,9 +57,11 @@ class ValueBased(Neural):
     @override
     def with_scalar_reward(self, time_step: TimeStep) -> TimeStep:
         steps = super().with_scalar_reward(time_step)
-        if self.return_scale is None:
-            return steps
-        return steps._replace(reward=steps.reward / self.return_scale.value)
+        return steps._replace(reward=self.in_critic_units(steps.reward))
+
+    def in_critic_units(self, reward: Tensor) -> Tensor:
+        """A reward of the environment, in the units of the critic."""
+        return reward if self.return_scale is None else reward / self.return_scale.value
 
     def unscaled(self, value: Tensor) -> Tensor:
         """A value of the critic, in the units of the environment's rewards."""

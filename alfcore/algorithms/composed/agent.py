@@ -10,6 +10,7 @@ from torch import Tensor
 from alfcore import nest
 from alfcore.algorithms.base.algorithm import Algorithm
 from alfcore.algorithms.base.replaying import replay_windows
+from alfcore.algorithms.composed.end_to_end import end_to_end
 from alfcore.algorithms.composed.parts import Part, RewardPart
 from alfcore.algorithms.naming import Factory, from_factory
 from alfcore.algorithms.toolkit.option_groups import WindowOptions
@@ -65,6 +66,8 @@ class Agent(Algorithm):
     """Builds the hidden layers of the controller's critic, if they differ from its actor's."""
     critic_only: Sequence[str] = ()
     """Paths of observation leaves that only the controller's critic reads."""
+    end_to_end: bool = False
+    """Let the controller's losses train the representation too, beside that part's own."""
 
     def build(self) -> None:
         self.parts: Any = torch.nn.ModuleDict()
@@ -77,6 +80,8 @@ class Agent(Algorithm):
             elif options:
                 raise ValueError(f"{name}_options are given, but no {name}.")
         controller: Any = self.parts["controller"]
+        if self.end_to_end and not (self.representation and controller.phases()):
+            raise ValueError("end_to_end needs a representation, and a controller with a loss.")
         if set(controller.critic_only) - {"critic_only"}:
             raise ValueError("Give critic_only to the Agent, and not to its controller.")
         if self.reward and controller.options.get("reward_weights"):
@@ -132,7 +137,8 @@ class Agent(Algorithm):
             ]
         first = [*own["controller"], *controller.fits()]
         leading = first[0].source if first else Rollout()
-        return [self._nested(name, phase, leading) for name in own for phase in own[name]]
+        phases = [self._nested(name, phase, leading) for name in own for phase in own[name]]
+        return [end_to_end(self, phases[0]), *phases[1:]] if self.end_to_end else phases
 
     def fits(self) -> list[Fit]:
         def nested(name: str, fit: Fit) -> Fit:

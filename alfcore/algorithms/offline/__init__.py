@@ -1,1 +1,1 @@
-"""Methods that learn from a dataset alone."""
+"""Methods that learn from a dataset."""

@@ -1,6 +1,7 @@
 """Advantage actor-critic (Mnih et al. 2016), with all environments in step."""
 
 from alfcore.algorithms.base.actor_critic import ActorCritic
+from alfcore.algorithms.toolkit.option_groups import SoftReturnOptions
 from alfcore.distributions import compute_log_probability
 from alfcore.nest import Nest
 from alfcore.options import Count
@@ -8,7 +9,7 @@ from alfcore.steps import Experience, LossInfo
 from alfcore.updates import LinearSchedule, Phase, Rollout, Scheduled
 
 
-class A2C(ActorCritic):
+class A2C(SoftReturnOptions, ActorCritic):
     """Advantage actor-critic: one policy-gradient step on each short rollout.
 
     It is on-policy, and takes continuous, discrete and mixed actions.

@@ -8,18 +8,18 @@ from torch import Tensor, nn
 
 from alfcore import nest, ops
 from alfcore.algorithms.base.actor_critic import ActorCritic, Estimates
-from alfcore.algorithms.toolkit.option_groups import RolloutOptions
+from alfcore.algorithms.toolkit.option_groups import RolloutOptions, SoftReturnOptions
 from alfcore.distributions import Categorical, compute_kl, compute_log_probability
 from alfcore.nest import Nest
 from alfcore.networks import PopArt
-from alfcore.options import NonNegative, Positive
+from alfcore.options import Fraction, NonNegative, Positive
 from alfcore.steps import Experience, LossInfo
 from alfcore.updates import LinearSchedule, Optimize, Phase, Rollout, Scheduled, Update
 
 _RATE_CHANGE, _MOST_RATE_CHANGE = 1.5, 10.0
 
 
-class PPO(RolloutOptions, ActorCritic):
+class PPO(SoftReturnOptions, RolloutOptions, ActorCritic):
     """Proximal policy optimisation: epochs of clipped policy-gradient steps on each rollout.
 
     It is on-policy, and takes continuous, discrete and mixed actions.
@@ -33,8 +33,10 @@ class PPO(RolloutOptions, ActorCritic):
         True
     """
 
-    earlier_defaults: ClassVar = {1: {"barrier": 0.0}}
+    earlier_defaults: ClassVar = {1: {"barrier": 0.0, "gae_lambda": 0.95}}
 
+    # Once a task is solved, a lower lambda lets the critic's errors lead the policy astray.
+    gae_lambda: Fraction = 0.98
     learning_rate: Scheduled = Scheduled(LinearSchedule(1e-3))
     entropy_weight: Scheduled = Scheduled(LinearSchedule(0.02))
     clip: Scheduled = Scheduled(0.2)

@@ -2,7 +2,7 @@
 
 from alfcore import ops
 from alfcore.algorithms.base.actor_critic import ActorCritic, Estimates
-from alfcore.algorithms.toolkit.option_groups import RolloutOptions
+from alfcore.algorithms.toolkit.option_groups import RolloutOptions, SoftReturnOptions
 from alfcore.distributions import compute_entropy, compute_kl, compute_log_probability
 from alfcore.nest import Nest
 from alfcore.options import Count, NonNegative, Positive
@@ -10,7 +10,7 @@ from alfcore.steps import Experience, LossInfo
 from alfcore.updates import Phase, Rollout, TrustRegion, Update
 
 
-class TRPO(RolloutOptions, ActorCritic):
+class TRPO(SoftReturnOptions, RolloutOptions, ActorCritic):
     """Trust region policy optimisation: one natural-gradient step on each rollout.
 
     It is on-policy, and takes continuous, discrete and mixed actions.

@@ -1,13 +1,16 @@
 """Deterministic policy gradients: DDPG (Lillicrap et al. 2016) and TD3 (Fujimoto et al. 2018)."""
 
 import torch
+from torch import Tensor
 from typing_extensions import override
 
 from alfcore import nest
 from alfcore.algorithms.base.q_actor import Features, QActingState, QActorCritic, QTrainState
 from alfcore.algorithms.toolkit.exploration import ActionNoise
 from alfcore.algorithms.toolkit.option_groups import ActorOptions
+from alfcore.algorithms.toolkit.transitions import Transitions
 from alfcore.distributions import get_mode
+from alfcore.nest import Nest
 from alfcore.networks import mode
 from alfcore.options import Count, Fraction, NonNegative
 from alfcore.steps import AlgStep, Experience, LossInfo, TimeStep
@@ -65,20 +68,31 @@ class DDPG(ActorOptions, QActorCritic):
         next_features, next_critic = batch.next_features(target_encoder, state.next_critic)
         features, critic_state = batch.features(critic.encoder, state.critic)
         outputs, next_outputs = self.q_outputs(features, batch.action, next_features, next_action)
-        info = critic.loss(outputs, critic.bellman_target(batch, next_outputs))
+        bonus = self.next_bonus(experience, batch, next_action)
+        info = critic.loss(outputs, critic.bellman_target(batch, next_outputs, bonus))
         state = QTrainState(state.actor, critic_state, next_actor, next_critic)
         return AlgStep(Features((), features), state, info)
 
     def actor_step(self, experience: Experience, state: QTrainState) -> AlgStep:
-        """The actor's loss: minus the first critic's Q for the actor's action."""
+        """The actor's loss. The output holds the actor's and the critic's features."""
         batch = self.transitions(experience)
         actor_features, actor_state = batch.features(self.actor.encoder, state.actor)
         with torch.no_grad():
             features, critic_state = batch.features(self.critic.encoder, state.critic)
         action = get_mode(self.actor(actor_features, batch.observation))
-        info = LossInfo({"actor": -self.critic.score(features, action)[0]})
+        info = self.loss_of_action(experience, batch, action, self.critic.score(features, action))
         state = state._replace(actor=actor_state, critic=critic_state)
         return AlgStep(Features(actor_features, features), state, info)
+
+    def next_bonus(self, experience: Experience, batch: Transitions, action: Nest) -> Tensor | None:
+        """What the target adds to the value of the next `action`, `[W, B]`: by default nothing."""
+        return None
+
+    def loss_of_action(
+        self, experience: Experience, batch: Transitions, action: Nest, q: Tensor
+    ) -> LossInfo:
+        """From the actor's action and each critic's Q for it, `[critics, W, B]`."""
+        return LossInfo({"actor": -q[0]})
 
     @override
     def phases(self) -> list[Phase]:

@@ -12,8 +12,8 @@ from alfcore.algorithms.base.declared import group_option
 from alfcore.algorithms.base.greedy import QLearning
 from alfcore.algorithms.toolkit.critic import Critic
 from alfcore.algorithms.toolkit.option_groups import (
-    ActionOptimizerOptions,
     RewardOptions,
+    TargetOptimizerOptions,
     ValueHeadOptions,
 )
 from alfcore.algorithms.toolkit.transitions import Transitions
@@ -113,10 +113,12 @@ class DQN(ValueHeadOptions, RewardOptions, QLearning):
                 bonus = self.munchausen_temperature * compute_entropy(next_policy)
             elif self.double_q:
                 own_features, _ = batch.next_features(critic.encoder, state.online)
-                next_action, _ = self.best(critic, own_features, batch.next_observation)
+                next_action, _ = self.best_for_target(critic, own_features, batch.next_observation)
                 next_outputs = target.values.outputs(next_features, next_action)
             else:
-                _, next_outputs = self.best(target, next_features, batch.next_observation)
+                _, next_outputs = self.best_for_target(
+                    target, next_features, batch.next_observation
+                )
         features, online_state = batch.features(critic.encoder, state.online)
         outputs = critic.values.outputs(features, batch.action)
         info = critic.loss(outputs, critic.bellman_target(batch, next_outputs, bonus), name="value")
@@ -148,7 +150,7 @@ class Rainbow(DQN):
     epsilon: Scheduled = Scheduled(0.0, Fraction)
 
 
-class QTOpt(ActionOptimizerOptions, DQN):
+class QTOpt(TargetOptimizerOptions, DQN):
     """Double Q-learning in which an optimiser finds the best continuous action.
 
     It is off-policy, has no actor, and takes continuous, discrete and mixed actions.

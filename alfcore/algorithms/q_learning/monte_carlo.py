@@ -8,7 +8,11 @@ from torch.nn.functional import binary_cross_entropy_with_logits
 
 from alfcore import nest, ops
 from alfcore.algorithms.base.greedy import QLearning
-from alfcore.algorithms.toolkit.option_groups import ActionOptimizerOptions, ValueHeadOptions
+from alfcore.algorithms.toolkit.option_groups import (
+    ActionOptimizerOptions,
+    TargetOptimizerOptions,
+    ValueHeadOptions,
+)
 from alfcore.nest import Nest
 from alfcore.networks import mode
 from alfcore.options import Count, Fraction, Rate
@@ -20,7 +24,7 @@ from alfcore.updates import LinearSchedule, Scheduled
 _UNUSED = {"n_step", "target_rate", "target_every", "sequence_length", "burn_in", "state_stride"}
 
 
-class MonteCarloQ(ActionOptimizerOptions, ValueHeadOptions, QLearning):
+class MonteCarloQ(TargetOptimizerOptions, ValueHeadOptions, QLearning):
     """Q-learning by regression on the return that followed each action.
 
     It has no actor, takes continuous, discrete and mixed actions, and needs episodes that end.
@@ -49,7 +53,7 @@ class MonteCarloQ(ActionOptimizerOptions, ValueHeadOptions, QLearning):
 
     def returns(self, episodes: Experience, features: Tensor) -> Tensor:
         """What Q is fitted to, `[T, B]`, given the critic's features of each step."""
-        _, best = self.best(self.critic, features, episodes.time_step.observation)
+        _, best = self.best_for_target(self.critic, features, episodes.time_step.observation)
         return self.discounted(episodes.time_step, self.critic.values.mean(best))
 
     def discounted(self, steps: TimeStep, best_value: Tensor) -> Tensor:
@@ -79,7 +83,8 @@ class CorrectedMonteCarloQ(MonteCarloQ):
         steps, target = episodes.time_step, self.target.network
         features, _ = target.encoder(self.percept(steps), (), steps.is_first())
         [value] = target.values.of(features, episodes.action)
-        best_value = target.values.mean(self.best(target, features, steps.observation)[1])
+        _, best = self.best_for_target(target, features, steps.observation)
+        best_value = target.values.mean(best)
         # The optimiser may miss the action that was taken, but no advantage is above 0.
         advantage = self.correction * (value - best_value).clamp_max(0)
         corrected = steps._replace(reward=steps.reward - advantage.roll(1, 0))

@@ -27,6 +27,14 @@ class RolloutOptions(OptionGroup):
     """With memory: how many successive steps gradients flow back through."""
 
 
+class SoftReturnOptions(OptionGroup):
+    """The options of an on-policy algorithm that may maximise the entropy-regularised return."""
+
+    entropy_reward: NonNegative = 0.0
+    """Each action also earns so much reward for each nat of the policy's entropy. Unlike
+    `entropy_weight`, that leads the policy to states in which it can keep its choices open."""
+
+
 class BatchOptions(OptionGroup):
     """The options that say how large and how frequent the replayed minibatches are."""
 
@@ -116,6 +124,14 @@ class ActionOptimizerOptions(OptionGroup):
 
     action_optimizer: Literal["cem", "random"] | ActionOptimizer = "cem"
     """Finds the best continuous action. From Python, also a search.CEM or search.RandomSearch."""
+
+
+class TargetOptimizerOptions(ActionOptimizerOptions):
+    """The options of finding the best continuous action, both for acting and for targets."""
+
+    target_optimizer: Literal["cem", "random"] | ActionOptimizer | None = None
+    """Finds it for the critic's targets, where a cheap search saves most of the time, and
+    overestimates less. None means that action_optimizer does."""
 
 
 class ModelOptions(BufferOptions):

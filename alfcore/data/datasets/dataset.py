@@ -18,7 +18,7 @@ from alfcore.options import Count, check_option
 from alfcore.specs import clip_to_spec
 from alfcore.specs.spaces import observation_spec_of, tensor_spec_from_gym_space
 from alfcore.specs.values import require_tensor_specs
-from alfcore.steps import Experience, StepType, TimeStep
+from alfcore.steps import Experience, StepType, TimeStep, valid_mask
 from alfcore.steps.experience import RECORDED
 from alfcore.steps.time_step import PLAYER
 
@@ -209,7 +209,13 @@ class Dataset:
         return self.select(slice(rank, None, ranks))
 
     def batches(
-        self, batch_size: int, window: int | None = 1, *, shuffle: bool = True, seed: Seed = None
+        self,
+        batch_size: int,
+        window: int | None = 1,
+        *,
+        shuffle: bool = True,
+        seed: Seed = None,
+        join_episodes: bool = False,
     ) -> Iterator[Experience]:
         """Yield one epoch of `Experience`s, `[window + 1, batch_size]`, with every step once.
 
@@ -219,8 +225,13 @@ class Dataset:
                 with its LAST step, and `valid` is false there.
             shuffle: Whether the windows come in random order.
             seed: A seed or a numpy generator for that order.
+            join_episodes: Lay the episodes end to end, and cut that into windows. These then need
+                no padding: as in a rollout, a LAST step is followed by the next FIRST.
         """
         batch_size = check_option("batch_size", batch_size, Count)
+        if join_episodes:
+            yield from self._joined_batches(batch_size, window, shuffle, seed)
+            return
         piece = check_option("window", window, Count | None) or int(self.lengths.max())
         edges = np.concatenate([[0], np.cumsum(-(-self.lengths // piece))])
         order = np.random.default_rng(seed).permutation(edges[-1]) if shuffle else range(edges[-1])
@@ -293,6 +304,22 @@ class Dataset:
         mark = episode_files.digest(self.fingerprint, name, *new.digests)
         return Dataset(source._contents._replace(columns=columns, fingerprint=mark, folder=None))
 
+    def _joined_batches(
+        self, batch_size: int, window: int | None, shuffle: bool, seed: Seed
+    ) -> Iterator[Experience]:
+        window, random = check_option("window", window, Count), np.random.default_rng(seed)
+        order = random.permutation(len(self)) if shuffle else np.arange(len(self))
+        edges = np.concatenate([[0], np.cumsum(self.lengths[order] + 1)])
+        final, offsets = edges[-1] - 1, np.arange(window + 1)[:, None]
+        starts = np.arange(0, final, window)
+        starts = random.permutation(starts) if shuffle else starts
+        for first in range(0, len(starts), batch_size):
+            rows = starts[first : first + batch_size] + offsets
+            places = edges.searchsorted(rows.clip(max=final), "right") - 1
+            batch = self._read(rows - edges[places], order[places])
+            valid = valid_mask(batch.time_step.step_type)
+            yield batch._replace(valid=valid, weight=torch.ones(valid.shape))
+
     def _copy(self, path: Place | None) -> "Dataset":
         specs = self.observation_spec, self.action_spec
         with episode_files.writing(path, specs, self.metadata, self.fingerprint) as writer:
@@ -305,9 +332,12 @@ class Dataset:
         return nest.index(self._arrays, slice(start, start + steps + 1))
 
     def _read(self, rows: Array, episodes: Array) -> Experience:
-        """Rows count from each episode's start. Those outside it repeat its first or last."""
-        starts, steps, terminated, _ = self._contents.table[episodes].T
-        inside, column = rows.clip(0, steps), np.zeros_like(episodes)
+        """Rows count from each episode's start. Those outside it repeat its first or last.
+
+        `rows` is `[T, B]`, and `episodes` is that too or `[B]`.
+        """
+        starts, steps, terminated, _ = np.moveaxis(self._contents.table[episodes], -1, 0)
+        inside, column = rows.clip(0, steps), np.zeros_like(rows[0])
 
         def read(stores: Nest, specs: Nest = None, places: Array = starts + inside) -> Nest:
             found = nest.map_structure(lambda s: torch.from_numpy(s.read(places, column)), stores)
@@ -315,7 +345,7 @@ class Dataset:
 
         stores, is_last = self._stores, inside == steps
         extras = dict(stores["annotations"])
-        state = read(extras.pop("state", ()), places=starts + inside[:1])
+        state = read(extras.pop("state", ()), places=(starts + inside)[:1])
         if "reward" in extras:
             extras["original_reward"] = stores["rewards"]
         reward = read(extras.pop("reward", stores["rewards"])).float()

@@ -43,7 +43,8 @@ class GymOptions:
     Args:
         discount: The discount of each step that does not terminate, on top of an algorithm's gamma.
         auto_reset: Start a new episode after a LAST step, as training and evaluation need.
-        info_keys: Numeric info entries to keep in `env_info`, or a mapping from those to shapes.
+        info_keys: Numeric info entries to keep in `env_info`, or a mapping from those to their
+            shapes or `TensorSpec`s.
         mask_from_info: Copy `info["action_mask"]`, or else `action_masks()`, into the observation.
         drop: Dotted paths of observation leaves to leave out.
         replay_on_resume: Resume an episode by replaying its actions, in place of a `state_dict`.
@@ -57,7 +58,7 @@ class GymOptions:
     """The discount of each step that does not terminate. It multiplies an algorithm's gamma."""
     auto_reset: bool = True
     """Start a new episode after LAST. Otherwise the ended environment is stepped on."""
-    info_keys: Sequence[str] | Mapping[str, Sequence[int]] = ()
+    info_keys: Sequence[str] | Mapping[str, Sequence[int] | TensorSpec] = ()
     """Numeric info entries to keep in env_info and report. A mapping gives their shapes."""
     mask_from_info: bool = False
     """Copy info["action_mask"], or else the result of action_masks(), into the observation."""
@@ -93,9 +94,9 @@ class Spaces(NamedTuple):
             observation = add_mask_spec(observation, action)
         keys = options.info_keys
         shapes = keys if isinstance(keys, Mapping) else dict.fromkeys(keys, ())
-        info = {key: TensorSpec(shape) for key, shape in shapes.items()} or ()
+        info = {k: x if isinstance(x, TensorSpec) else TensorSpec(x) for k, x in shapes.items()}
         reward = TensorSpec(() if self.reward is None else self.reward.shape or ())
-        return time_step_spec(observation, action, reward, info)
+        return time_step_spec(observation, action, reward, info or ())
 
 
 class Traits(NamedTuple):

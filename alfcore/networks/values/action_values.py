@@ -180,15 +180,32 @@ class ActionValues(nn.Module):
             highest, choice = q_table(self, features).max(1)
             batch = without_keys(features).shape[:-1]
             return choice.view(batch), highest.view(1, *batch)
-        given = iter(floats)
-        leaves = [next(given) if spec.is_continuous else None for spec in self.specs]
-        values = self(features, leaves)
-        masks = [mask for mask, spec in zip(masks, self.specs, strict=True) if spec.is_discrete]
+        leaves = self._with_floats(floats)
+        values, masks = self(features, leaves), self._of_discrete(masks)
         choose = self._best_combination if self._lists_combinations else self._best_of_each_branch
         choices = iter(choose(values, masks))
         leaves = [next(choices) if leaf is None else leaf for leaf in leaves]
         outputs = self._head_last(values.expected(self.chances(leaves)))
         return nest.pack_sequence_as(self.action_spec, leaves), outputs
+
+    def soft_maximum(
+        self, features: Tensor | Keyed, floats: Sequence[Tensor], masks: Sequence[Tensor | None]
+    ) -> Tensor:
+        """Each member's log sum exp Q over all legal choices of the discrete leaves, `[M, *batch]`.
+
+        The arguments are those of `maximize`. Without discrete leaves, this is Q.
+        """
+        values = self(features, self._with_floats(floats))
+        penalties = self._penalties(values, self._of_discrete(masks))
+        if self._lists_combinations:
+            q = self.head.mean(self._of_combinations(values))
+            return (q + self._combined(penalties, torch.add)).logsumexp(-1)
+        # Q is a sum over the elements of the action, and so is its log sum exp.
+        total = self.head.mean(self._head_last(values.base))
+        for branch, penalty in zip(values.branches, penalties, strict=True):
+            of_elements = (self.head.mean(self._head_last(branch)) + penalty).logsumexp(-1)
+            total = total + of_elements.reshape(*total.shape, -1).sum(-1)
+        return total
 
     def soft_policy(
         self, features: Tensor | Keyed, masks: Sequence[Tensor | None], temperature: float
@@ -210,6 +227,22 @@ class ActionValues(nn.Module):
         """The members' mean Q, from `[M, *batch, *head.shape]` to `[*batch]`."""
         means = self.head.mean(outputs)
         return means[0] if means.shape[0] == 1 else means.mean(0)
+
+    def _with_floats(self, floats: Sequence[Tensor]) -> list[Any]:
+        """The leaves of an action: these continuous ones, and None for each discrete one."""
+        given = iter(floats)
+        return [next(given) if spec.is_continuous else None for spec in self.specs]
+
+    def _of_discrete(self, masks: Sequence[Tensor | None]) -> list[Tensor | None]:
+        return [mask for mask, spec in zip(masks, self.specs, strict=True) if spec.is_discrete]
+
+    def _penalties(self, values: Values, masks: Sequence[Tensor | None]) -> list[Tensor]:
+        """For each branch, 0 for a legal choice and else -1e9, `[*batch, *leaf shape, choices]`."""
+        first = (0,) * (1 + len(self.head.shape))
+        return [
+            _masked(torch.zeros_like(branch[first]), spec, mask).logits
+            for branch, spec, mask in zip(values.branches, self.discrete, masks, strict=True)
+        ]
 
     def _run_members(self, features: Tensor, action: Nest) -> Tensor:
         """The outputs of the last layers, `[M, *batch, size]`."""
@@ -241,12 +274,8 @@ class ActionValues(nn.Module):
         return [_masked(self.mean(branch), spec, mask).mode for branch, spec, mask in branches]
 
     def _best_combination(self, values: Values, masks: Sequence[Tensor | None]) -> list[Tensor]:
-        penalties = [
-            _masked(torch.zeros_like(self._head_last(branch)[0, ..., 0]), spec, mask).logits
-            for branch, spec, mask in zip(values.branches, self.discrete, masks, strict=True)
-        ]
         q = self.mean(self._of_combinations(values))
-        best = (q + self._combined(penalties, torch.add)).argmax(-1)
+        best = (q + self._combined(self._penalties(values, masks), torch.add)).argmax(-1)
         # The number of a combination has a digit for each element, and the last changes fastest.
         leaves = []
         for spec in reversed(self.discrete):

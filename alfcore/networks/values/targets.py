@@ -62,6 +62,11 @@ class Target(nn.Module, Generic[Module]):
         elif self.every == 1 or int(calls) % self.every == 0:
             self._move_if(True, self.rate)
 
+    def catch_up(self) -> None:
+        """Become a copy of the original, as is needed after that has been given other weights."""
+        if self.rate is not None:
+            self._move_if(True, 1.0)
+
     @torch.no_grad()
     def _move_if(self, is_due: Tensor | bool, rate: float) -> None:
         share = rate * is_due

@@ -10,6 +10,7 @@ import torch
 
 from alfcore import nest
 from alfcore.algorithms import Algorithm
+from alfcore.environments.gym.wrappers import STEP_INDEX, with_step_index
 from alfcore.environments.leaves import ObservationReader, leaves_of
 from alfcore.nest import Nest
 from alfcore.networks.network import mode
@@ -28,7 +29,8 @@ class Policy:
     """An algorithm as a function from one Gymnasium observation to one Gymnasium action.
 
     It holds the algorithm's recurrent state, so call `reset` before each episode. Observations may
-    lack the leaves that are `critic_only`. Sequences and graphs need no padding.
+    lack the leaves that are `critic_only`, and the `step_index`. Sequences and graphs need no
+    padding.
 
     Args:
         algorithm: The algorithm, which acts with `predict_step`.
@@ -76,6 +78,7 @@ class Policy:
         """Clear the recurrent state and the previous action, to start a new episode."""
         self._state = self.algorithm.initial_state(1)
         self._prev_action: Nest = None
+        self._decisions = 0
         self._rewards: list[torch.Tensor] = []
 
     @torch.no_grad()
@@ -99,6 +102,7 @@ class Policy:
         with self._own_noise(), mode(self.algorithm, training=False):
             action, self._state, _ = self._act(time_step.to(self._device), self._state)
         self._prev_action = clip_to_spec(action, action_spec)
+        self._decisions += 1
         return self._gym_action()
 
     def _gym_action(self) -> Nest:
@@ -122,6 +126,8 @@ class Policy:
             self._seeds = None
 
     def _read(self, observation: Nest, info: Any) -> Nest:
+        if _has_step_index(self.algorithm.observation_spec) and not _has_step_index(observation):
+            observation = with_step_index(observation, self._decisions)
         arrays = [clipped_zeros(leaf.spec, 1).numpy() for leaf in self._reader.leaves]
         try:
             self._reader.write(arrays, 0, observation, info)
@@ -137,6 +143,10 @@ class Policy:
             if faults := self._reader.faults(arrays, StepType.MID):
                 raise ValueError(faults[0])
         return batch
+
+
+def _has_step_index(observation: Nest) -> bool:
+    return isinstance(observation, Mapping) and STEP_INDEX in observation
 
 
 def _read_reward(reward: Any) -> torch.Tensor:

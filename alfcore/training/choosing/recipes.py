@@ -4,7 +4,20 @@ from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
 from alfcore import nest
-from alfcore.algorithms import BC, DQN, IQL, PPO, PQN, Algorithm, AlphaZero, MuZero, SimbaV2
+from alfcore.algorithms import (
+    BC,
+    CQL,
+    DQN,
+    IQL,
+    PPO,
+    PQN,
+    RLPD,
+    Algorithm,
+    AlphaZero,
+    MuZero,
+    ReBRAC,
+    SimbaV2,
+)
 from alfcore.data import Hindsight
 from alfcore.environments.suites.goals import is_goal_env
 from alfcore.networks import MLP, PatchEncoder, Spherical
@@ -46,7 +59,11 @@ def _by_trial_and_error(task: Task, given: Mapping[str, Any]) -> Iterator[Recipe
         return
     replaying = _dqn if task.is_discrete and not _needs_actor(task, given) else _simba
     if task.data:
-        yield replaying(task, given, "replay can mix the data with new experience")
+        reason = "replay can mix the data with new experience"
+        if replaying is _simba and not (task.has_pictures or given.get("memory")):
+            rate = min(4.0, _MOST_UPDATES / task.steps)
+            yield Recipe(RLPD, reason, {"updates_per_step": rate} | _replay_options(task), 1)
+        yield replaying(task, given, reason)
         return
     if is_goal_env(task.env):
         yield replaying(task, given, "the task has goals, which hindsight can replay")
@@ -86,7 +103,7 @@ def _simba(task: Task, given: Mapping[str, Any], reason: str) -> Recipe:
     if task.env and not task.env.may_terminate:  # no fall is there to be overlooked
         options["critics"] = 1
     elif not is_goal_env(task.env):  # longer returns make up for the caution of two critics
-        options["n_step"] = 3
+        options["n_step"] = 2
     if task.device.type != "cpu":  # where width costs next to nothing
         options |= {"critic_backbone": Spherical((2 * width,) * 2), "batch_size": 256}
     rate = 0.25 if given.get("memory") else 0.5 if task.has_pictures else 2.0
@@ -154,5 +171,10 @@ def _from_data(task: Task) -> Iterator[Recipe]:
     elif task.is_game or not task.is_bounded:
         yield Recipe(BC, "no offline Q-learner takes a game for two or actions without bounds", {})
     else:
-        yield Recipe(IQL, "there is only data, with rewards that tell the better actions", {})
+        reason = "there is only data, with rewards that tell the better actions"
+        if task.is_discrete:
+            yield Recipe(CQL, reason, {})
+        elif all(leaf.is_continuous for leaf in nest.flatten(task.specs[1])):
+            yield Recipe(ReBRAC, reason, {})
+        yield Recipe(IQL, reason, {})
         yield Recipe(BC, "", {})

@@ -1,5 +1,6 @@
 """Carrying out the phases that an algorithm declares."""
 
+import contextlib
 import itertools
 from collections.abc import Sequence
 from typing import Any
@@ -22,6 +23,7 @@ from alfcore.tracing.watch import may_run_users_code
 from alfcore.training.checks import require_data, require_phases
 from alfcore.training.learning.annotating import AsIfActed
 from alfcore.training.learning.autocast import warn_unless_native
+from alfcore.training.learning.brake import Brake, slowed
 from alfcore.training.learning.fitter import Fitter
 from alfcore.training.learning.phase_runner import PhaseRunner
 from alfcore.training.learning.update_step import Execution
@@ -50,6 +52,7 @@ class Learner:
         fits: The same for its fits.
         env: The replay takes from it what the algorithm leaves open: its `frame_stacks`, and the
             reward function for hindsight. The learner never steps it.
+        brake: Slows some parameters down, as a warm start does with the actor's.
 
     Attributes:
         steps: The valid transitions observed so far, from all ranks, and the offline steps.
@@ -81,13 +84,15 @@ class Learner:
         phases: Sequence[Phase] | None = None,
         fits: Sequence[Fit] | None = None,
         env: AlfEnvironment | None = None,
+        brake: Brake | None = None,
     ) -> None:
         compile = compile and not debug and can_compile()
-        execution = Execution(compile, debug, autocast)
+        execution = Execution(compile, debug, autocast, brake)
         if autocast:
             warn_unless_native(device_of(algorithm))
         self.algorithm, self.data, self.ranks = algorithm, data, Ranks(alone=not distributed)
         self.steps = self.offline_steps = self.iterations = 0
+        self.brake = brake
         self.ranks.copy_from_first(Weights(algorithm).read())
         # All ranks cut the same minibatches.
         self._random = np.random.default_rng(self.ranks.gather(int(torch.randint(2**62, ())))[0])
@@ -164,7 +169,7 @@ class Learner:
         steps = self._new_steps if steps is None else check_option("steps", steps, Whole)
         iteration = Iteration(steps, self._observed, self._new_steps)
         self._observed, self._new_steps = [], 0
-        with mode(self.algorithm, training=False), torch.no_grad():
+        with mode(self.algorithm, training=False), torch.no_grad(), self._braking():
             metrics = self._run_phases(iteration)
             for experience in iteration.rollouts:
                 self.algorithm.after_iteration(experience)
@@ -186,7 +191,7 @@ class Learner:
                 f"{type(algorithm).__name__} cannot learn from data alone: it needs its own "
                 "experience too. Give it an environment, and no offline_steps."
             )
-        with mode(algorithm, training=False), torch.no_grad():
+        with mode(algorithm, training=False), torch.no_grad(), self._braking():
             if not self.offline_steps:
                 # The size of returns shows only in long runs of successive steps.
                 needs_runs = any(isinstance(part, ReturnScale) for part in algorithm.modules())
@@ -290,6 +295,11 @@ class Learner:
                 prefix = f"{runner.phase.name}/" if runner.phase.name else ""
                 metrics |= {prefix + name: x for name, x in runner.run(iteration).items()}
         return metrics
+
+    def _braking(self) -> contextlib.AbstractContextManager[None]:
+        if self.brake is None:
+            return contextlib.nullcontext()
+        return slowed(self.brake.statistics, self.brake.pace)
 
     def _end_iteration(self) -> None:
         self.ranks.copy_from_first(self._buffers.read())  # BatchNorm has seen only a share

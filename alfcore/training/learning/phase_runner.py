@@ -45,7 +45,9 @@ class PhaseRunner:
         self.updates = self.batches = 0
         self._algorithm, self._ranks, self._execution = algorithm, ranks, execution
         self._buffers = Weights(algorithm, list(algorithm.buffers()))
-        self.groups = [ParameterGroup(algorithm, update) for update in phase.updates]
+        self.groups = [
+            ParameterGroup(algorithm, update, execution.brake) for update in phase.updates
+        ]
         self._periods = sorted({update.every for update in phase.updates})
         self._steps: dict[Plan, UpdateStep] = {}
         self._schedule: dict[tuple[int, ...], list[UpdateStep]] = {}

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -17,6 +17,7 @@ from alfcore.steps import Experience
 from alfcore.tracing import Compiled
 from alfcore.training.learning import debugging, losses
 from alfcore.training.learning.autocast import WideLayersInBfloat16
+from alfcore.training.learning.brake import Brake, slowed
 from alfcore.updates import Feed, Objective, Phase, Update
 from alfcore.updates.phases import Step
 from alfcore.updates.rules import Outcome, total_norm
@@ -32,7 +33,7 @@ class Scalars(NamedTuple):
 class ParameterGroup:
     """The parameters that one `Update` trains, and the state of its rule."""
 
-    def __init__(self, algorithm: Algorithm, update: Update) -> None:
+    def __init__(self, algorithm: Algorithm, update: Update, brake: Brake | None = None) -> None:
         chosen = {
             id(parameter)
             for part in update.trains
@@ -46,6 +47,7 @@ class ParameterGroup:
                 "them not frozen, and nothing else."
             )
         self._algorithm, self.update, self.rule = algorithm, update, update.rule
+        self._braked = brake.parameters if brake else set()
         self._order_by(names)
         self.state = self.rule.initial_state(self.weights.read())
         layers = (part for part in algorithm.modules() if isinstance(part, UnitLinear))
@@ -64,8 +66,10 @@ class ParameterGroup:
         parts = self.rule.direction(Objective(parameters, loss_names, outcome, evaluate_at))
         return [part.detach() if part.requires_grad else part for part in parts]
 
-    def apply(self, direction: list[Tensor], state: Nest) -> None:
-        self.rule.apply(self.weights.read(), direction, state)
+    def apply(self, direction: list[Tensor], state: Nest, pace: Any = ()) -> None:
+        parameters = self.weights.read()
+        with slowed([parameters[position] for position in self._slowed], pace):
+            self.rule.apply(parameters, direction, state)
         for layer in self._unit_layers:
             layer.project()
 
@@ -76,7 +80,9 @@ class ParameterGroup:
 
     def _order_by(self, names: list[str]) -> None:
         self.names = names
-        self.weights = Weights(self._algorithm, list(map(self._algorithm.get_parameter, names)))
+        parameters = list(map(self._algorithm.get_parameter, names))
+        self.weights = Weights(self._algorithm, parameters)
+        self._slowed = [position for position, p in enumerate(parameters) if p in self._braked]
 
 
 class Execution(NamedTuple):
@@ -85,6 +91,7 @@ class Execution(NamedTuple):
     compile: bool
     debug: bool
     autocast: bool
+    brake: Brake | None = None
 
 
 class Plan(NamedTuple):
@@ -116,6 +123,7 @@ class UpdateStep:
     ) -> None:
         self.plan, self._algorithm, self._debug = plan, algorithm, execution.debug
         self._precision = WideLayersInBfloat16 if execution.autocast else nullcontext
+        self._pace = execution.brake.pace if execution.brake else ()
         self.is_main = plan.step == phase.step
         """Whether it runs the phase's own step, which gives the priorities and can stop it."""
         self.norm_name = "gradient_norm"
@@ -138,7 +146,7 @@ class UpdateStep:
 
     def applying(self, directions: Nest) -> Callable[[], Nest]:
         """The call of `apply` on these directions."""
-        return self.apply.bound(directions, [group.state for group in self.plan.due])
+        return self.apply.bound(directions, [group.state for group in self.plan.due], self._pace)
 
     def _find(self, given: Experience) -> tuple[Nest, Scalars, Nest]:
         batch, state = self._start(self.prepare(given) if self.prepare else given)
@@ -179,12 +187,12 @@ class UpdateStep:
         rest = map_params(lambda leaf: leaf[burn_in:], batch._replace(state=()))
         return rest, state
 
-    def _apply(self, directions: list[list[Tensor]], states: list[Nest]) -> tuple[()]:
+    def _apply(self, directions: list[list[Tensor]], states: list[Nest], pace: Any) -> tuple[()]:
         # A rule that runs eagerly may keep what it gets, which a compiled `find` would overwrite.
         if not (self.find.ran_eagerly or torch.compiler.is_compiling()):
             directions = nest.fast_map_structure(torch.clone, directions)
         for group, direction, state in zip(self.plan.due, directions, states, strict=True):
-            group.apply(direction, state)
+            group.apply(direction, state, pace)
         with moving_targets_once():
             for hook in self._hooks:
                 hook()

@@ -47,7 +47,7 @@ class Checkpointer:
         """The files of the replay that the latest checkpoint needs."""
         self._writers: list[reporting.Reporter] = [] if ranks.rank else [self._log]
         self._log_error: OSError | None = None
-        self._saved_steps: float = math.inf
+        self._checkpointed: float = math.inf
         """The steps of the latest checkpoint, once the run is under way."""
 
     def __enter__(self) -> Self:
@@ -69,6 +69,11 @@ class Checkpointer:
     def is_overdue(self) -> bool:
         return time.monotonic() >= self._deadline
 
+    @property
+    def saved_steps(self) -> int:
+        """The steps of the run that was in the directory."""
+        return self._saved.steps if self._saved else 0
+
     def with_saved_choices(self, options: TrainConfig) -> TrainConfig:
         """The options, with those that they leave open taken from the saved run."""
         if not self._saved:
@@ -76,12 +81,22 @@ class Checkpointer:
         saved = self._saved.config["run"]
         compile = saved["compile"] if options.compile == "auto" else options.compile
         schedule_steps = options.schedule_steps or saved["schedule_steps"]
-        return replace(options, compile=compile, schedule_steps=schedule_steps)
+        wait = saved.get("catch_up_steps")
+        if options.init_from and wait is None:
+            raise ValueError(
+                f"init_from starts a new run, but run_dir {self._directory.name!r} holds one that "
+                "has no parent. Choose another."
+            )
+        if wait is not None and not (options.init_from or self.saved_steps):
+            raise ValueError("The run had not yet taken over its parent's policy. Give init_from.")
+        wait = wait if options.catch_up_steps is None else options.catch_up_steps
+        return replace(options, compile=compile, schedule_steps=schedule_steps, catch_up_steps=wait)
 
-    def attach(self, run: Run, options: TrainConfig) -> reporting.Reporter:
+    def attach(self, run: Run, options: TrainConfig, parent: str | None) -> reporting.Reporter:
         """Bring the run to its saved state, or else save its start. Returns the reporter."""
         self._run, self._options = run, options
-        self._config = make_config(options, run.learner.data, self._ranks.size)
+        parent = parent or (self._saved.config.get("parent") if self._saved else None)
+        self._config = make_config(options, run.learner.data, self._ranks.size, parent)
         self._deadline = time.monotonic() + options.checkpoint_seconds
         if self._saved:
             self._take_up(self._saved)
@@ -98,7 +113,7 @@ class Checkpointer:
             keeps_best = self._best > -math.inf
             self._directory.rewind(self._which, run.history, keeps_best, self._shelved)
             self._directory.write_config(self._config)
-        self._saved_steps = run.steps
+        self._checkpointed = run.steps
         return self._report
 
     def save(self) -> None:
@@ -168,15 +183,15 @@ class Checkpointer:
             self._directory.save("latest", checkpoint | {"replay": (replay := None)})
             message = "The checkpoint is saved without the replay, which a resume would refill."
             warnings.warn(f"{message} {error.strerror}.", stacklevel=1)
-        self._shelved, self._saved_steps = _files_of(replay), self._run.steps
+        self._shelved, self._checkpointed = _files_of(replay), self._run.steps
         shelf.keep_only(before | self._shelved)
 
     def _rescue(self, error: BaseException) -> None:
         """Keep the weights alone. The rest may be halfway through an iteration."""
-        if self._saved_steps == math.inf or not self._run.learner.iterations:
+        if self._checkpointed == math.inf or not self._run.learner.iterations:
             return
         is_sound = all(weight.isfinite().all() for weight in self._run.algorithm.parameters())
-        if self._run.steps > self._saved_steps and is_sound:
+        if self._run.steps > self._checkpointed and is_sound:
             with contextlib.suppress(OSError):  # which would hide the first error
                 self._directory.save("rescued", weights_of(self._run, self._config))
                 path = self._directory.checkpoint("rescued")

@@ -28,6 +28,7 @@ from alfcore.training.checks import (
     warn_of_privileged_group,
     warn_of_wrapper_statistics,
 )
+from alfcore.training.inheriting.warm_start import WarmStart, brake_for, usual_catch_up_steps
 from alfcore.training.learning.learner import Learner
 from alfcore.training.ranks import Ranks, connect
 from alfcore.training.running import interrupts
@@ -46,6 +47,9 @@ def train(
     *,
     data: Dataset | str | PathLike[str] | None = None,
     offline_steps: Whole | None = None,
+    init_from: str | PathLike[str] | Algorithm | None = None,
+    catch_up_steps: Whole | None = None,
+    allow_import: bool = False,
     seed: Whole = 0,
     run_dir: str | PathLike[str] | None = None,
     resume: Literal["auto"] | Which | Run | None = None,
@@ -79,6 +83,11 @@ def train(
         data: A dataset, its directory, or "minari:ID". Replay draws half its batches from it.
         offline_steps: So many of the first steps collect nothing, and earn their updates from the
             data alone. By default all do for BC and IQL, and else none.
+        init_from: Start from the policy of this run, checkpoint file or, from Python, algorithm.
+            Its class and networks may differ, as long as its specs fit.
+        catch_up_steps: With init_from, the steps for which only the critic learns. By default 1,000
+            with replay, and else 8 rollouts.
+        allow_import: Import the modules that the run of init_from names, if you trust it.
         seed: Seeds exploration and shuffling, and the environment if that has no seed.
         run_dir: Keep the config, metrics and checkpoints in this directory.
         resume: "auto" starts the run in run_dir, continues it, or returns it if it is finished.
@@ -149,22 +158,33 @@ def run_training(config: TrainConfig, make_learner: Callable[..., Learner] = Lea
             seed = config.seed + EVAL_SEED_OFFSET
             evaluator = partial(evaluate, algorithm, eval_env, config.eval_episodes, seed=seed)
         checkpointer = stack.enter_context(Checkpointer(config, ranks)) if config.run_dir else None
+        warm_start = None
         if isinstance(config.resume, Run):
             run = continued(config.resume, config, dataset)
         else:
             config = _settled(
                 checkpointer.with_saved_choices(config) if checkpointer else config, ranks
             )
+            if config.init_from and not (checkpointer and checkpointer.saved_steps):
+                warm_start = WarmStart(config.init_from, algorithm, config.allow_import)
             run = _begin(config, dataset, ranks, make_learner)
         stack.callback(run._pause)
-        reporters = [checkpointer.attach(run, config)] if checkpointer else []
+        parent = warm_start.parent_name if warm_start else None
+        reporters = [checkpointer.attach(run, config, parent)] if checkpointer else []
         if config.progress and not ranks.rank and not run.is_done:
             display = reporting.progress_display(config.steps, run.steps)
             reporters.append(stack.enter_context(display))
         signals = stack.enter_context(interrupts.deferred_signals()) if checkpointer else []
         interrupt = 0
         while not (run.is_done or interrupt):
-            interrupt = _iterate(run, config, evaluator, reporters, checkpointer, signals)
+            before = run.steps, run.compiled
+            # The catching up counts as one iteration, as no checkpoint holds what it has seen.
+            if warm_start and not run.steps:
+                steps = min(run.catch_up_steps or 0, run.total_steps)
+                warm_start.catch_up(run.iterate, run.learner, steps)
+            else:
+                run.iterate()
+            interrupt = _follow_up(run, before, config, evaluator, reporters, checkpointer, signals)
     if interrupt or signals:
         interrupts.deliver(interrupt or signals[0])
     return run
@@ -177,6 +197,9 @@ def _settled(config: TrainConfig, ranks: Ranks) -> TrainConfig:
         compile = planning.is_worth_compiling(
             config.algorithm, config.env, config.steps, ranks.size
         )
+    if config.init_from and config.catch_up_steps is None:
+        rows = config.env.batch_size * ranks.size if config.env else 1
+        config = replace(config, catch_up_steps=usual_catch_up_steps(config.algorithm, rows))
     return replace(config, compile=compile, schedule_steps=config.schedule_steps or config.steps)
 
 
@@ -190,24 +213,31 @@ def _begin(
         first = config.seed if env.next_seed is None else env.next_seed
         env.seed(first + ranks.rank * env.batch_size)
     set_progress(algorithm, 0.0)
-    learner = make_learner(algorithm, data=data, env=env, autocast=config.autocast, **modes)
+    brake = brake_for(algorithm) if config.catch_up_steps else None
+    learner = make_learner(
+        algorithm, data=data, env=env, autocast=config.autocast, brake=brake, **modes
+    )
     if offline_steps is None:
         offline_steps = config.steps if learner.learns_from_data else 0
     collector = Collector(algorithm, env, **modes) if env else None
-    return Run(collector, learner, config.steps, config.schedule_steps, offline_steps)
+    totals = config.steps, config.schedule_steps, offline_steps, config.catch_up_steps
+    return Run(collector, learner, *totals)
 
 
-def _iterate(
+def _follow_up(
     run: Run,
+    start: tuple[int, dict[str, bool]],
     config: TrainConfig,
     evaluator: Callable[[], Evaluation] | None,
     reporters: list[reporting.Reporter],
     checkpointer: Checkpointer | None,
     signals: list[int],
 ) -> int:
-    """One iteration and whatever falls due after it. Returns the signal that any rank has had."""
-    before, graphs = run.steps, run.compiled
-    run.iterate()
+    """Do what falls due after an iteration, and return the signal that any rank has had.
+
+    `start` is the run's `steps` and `compiled` before the iteration.
+    """
+    before, graphs = start
 
     def is_due(every: int | None) -> bool:
         return bool(every and (run.is_done or run.steps // every > before // every))

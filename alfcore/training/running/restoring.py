@@ -18,6 +18,8 @@ from alfcore.updates.schedules import dials_of
 _HARMLESS = (
     "run.progress",
     "run.data",
+    "run.init_from",
+    "parent",
     "environment.seed",
     "environment.worker_timeout",
     "specs.",

@@ -50,7 +50,7 @@ def resume(
                 "data= or --data."
             )
     with saved.explaining("options"):
-        settings = rebuild(settings, False) | {"callbacks": ()}
+        settings = rebuild(settings, False) | {"callbacks": (), "allow_import": allow_import}
     settings |= {"steps": steps} if steps else {}
     with contextlib.ExitStack() as stack:
         algorithm = saved.algorithm(algorithm)

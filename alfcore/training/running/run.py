@@ -6,6 +6,7 @@ from typing import Any
 from alfcore.environments import TensorSimulator
 from alfcore.networks.network import device_of
 from alfcore.seeding import RandomState
+from alfcore.steps import Experience
 from alfcore.storage.forms import require_like
 from alfcore.tracing import Compiled
 from alfcore.training import planning
@@ -14,6 +15,9 @@ from alfcore.training.episodes import EpisodeSummary, means, summarize
 from alfcore.training.learning.learner import Learner
 from alfcore.training.running.health import Health
 from alfcore.updates import set_progress
+
+_RELEASE = 4
+"""After a warm start, the actor takes this many times its wait to reach its full pace."""
 
 
 class Run:
@@ -34,10 +38,11 @@ class Run:
         total_steps: int,
         schedule_steps: int | None = None,
         offline_steps: int = 0,
+        catch_up_steps: int | None = None,
     ) -> None:
         self.algorithm, self.collector, self.learner = learner.algorithm, collector, learner
         self.total_steps, self.schedule_steps = total_steps, schedule_steps or total_steps
-        self.offline_steps = offline_steps
+        self.offline_steps, self.catch_up_steps = offline_steps, catch_up_steps
         self.rank = learner.ranks.rank
         self.history: list[dict[str, float]] = []
         self.is_stopped = False
@@ -95,15 +100,20 @@ class Run:
         self.total_steps, self.is_stopped = total_steps, False
         self.schedule_steps = schedule_steps or self.schedule_steps
 
-    def iterate(self) -> None:
-        """Collect once, and learn from that; or learn from the dataset alone."""
+    def iterate(self) -> Experience | None:
+        """Collect once, learn from that and return it; or learn from the dataset alone."""
         steps, start = self.steps, time.perf_counter() - self.compile_seconds
         set_progress(self.algorithm, min(steps / self.schedule_steps, 1.0))
+        if self.learner.brake and (wait := self.catch_up_steps):
+            released = min(max(steps - wait, 0) / (_RELEASE * wait), 1.0)
+            self.learner.brake.pace.fill_(released**2)
+        experience = None
         if self.collector is None or steps < self.offline_steps:
             self._results.append(self.learner.learn_offline(self._offline_length))
         else:
-            knows_data = self.offline_steps or self.learner.learns_from_data
-            is_warming_up = not knows_data and steps < self.learner.warmup_steps
+            is_warm = self.catch_up_steps is not None
+            has_policy = is_warm or self.offline_steps or self.learner.learns_from_data
+            is_warming_up = not has_policy and steps < self.learner.warmup_steps
             experience = self.collector.collect(self._length, randomly=is_warming_up)
             self._health.observe(experience, self.collector.episodes)
             try:
@@ -115,6 +125,7 @@ class Run:
             self._episodes += self.collector.episodes
         self._work["steps"] += self.steps - steps
         self._work["seconds"] += time.perf_counter() - self.compile_seconds - start
+        return experience
 
     def record(self) -> None:
         """Add a record of the iterations since the last one to the history."""

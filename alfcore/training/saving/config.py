@@ -6,6 +6,8 @@ import json
 import platform
 from collections.abc import Iterator
 from importlib.metadata import version
+from os import PathLike
+from pathlib import Path
 from typing import Any
 
 import gymnasium
@@ -37,12 +39,18 @@ _SAVED = (
 _SAVED_IF_SET = ("eval_shares_env", "autocast")
 
 
-def make_config(options: TrainConfig, dataset: Dataset | None, ranks: int) -> Config:
-    """From the arguments of `train`, and the dataset that they name."""
+def make_config(
+    options: TrainConfig, dataset: Dataset | None, ranks: int, parent: str | None = None
+) -> Config:
+    """From the arguments of `train`, the dataset that they name, and the name of a parent."""
     algorithm, kind = options.algorithm, type(options.algorithm)
     run = {name: getattr(options, name) for name in _SAVED.split()}
     run |= {name: True for name in _SAVED_IF_SET if getattr(options, name)}
     run["callbacks"] = list(map(_name, options.callbacks))
+    if options.catch_up_steps is not None:
+        run["catch_up_steps"] = options.catch_up_steps
+    if isinstance(options.init_from, str | PathLike):
+        run["init_from"] = Path(options.init_from).expanduser().absolute()
     if dataset and dataset.path:
         run["data"] = dataset.path
     # The arguments of a constructor of its own are unknown.
@@ -58,6 +66,7 @@ def make_config(options: TrainConfig, dataset: Dataset | None, ranks: int) -> Co
         **({"assigned": assigned} if assigned else {}),
         **({"edition": edition} if edition > FIRST_EDITION else {}),
         **({"chosen_because": algorithm.chosen_because} if algorithm.chosen_because else {}),
+        **({"parent": parent} if parent else {}),
         "environment": options.env and _describe_env(options.env),
         **({"normalized_by_wrapper": True} if options.env and options.env._is_normalized else {}),
         # Also an environment that has no recipe may repeat actions.

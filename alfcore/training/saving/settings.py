@@ -25,6 +25,9 @@ class TrainConfig:
     steps: int
     data: Dataset | str | PathLike[str] | None
     offline_steps: int | None
+    init_from: str | PathLike[str] | Algorithm | None
+    catch_up_steps: int | None
+    allow_import: bool
     seed: int
     run_dir: str | PathLike[str] | None
     resume: Any
@@ -56,6 +59,10 @@ class TrainConfig:
             raise ValueError("Without data, training needs an env, and can have no offline_steps.")
         if not self.env and self.offline_steps is not None and self.offline_steps < self.steps:
             raise ValueError("The steps after offline_steps need an env.")
+        if self.init_from is self.algorithm:
+            raise ValueError("init_from is the algorithm itself. Pass a copy.deepcopy of it.")
+        if self.catch_up_steps is not None and not (self.init_from or self.resume):
+            raise ValueError("catch_up_steps is for a warm start, and needs init_from.")
         self._check_run_dir()
         self._check_evaluation()
         if self.schedule_steps:

@@ -21,6 +21,7 @@ from alfcore.algorithms import (
     MemoryBasedPredictor,
     Merlin,
     MuZero,
+    Part,
     RewardPart,
 )
 from alfcore.algorithms.naming import built_in
@@ -28,7 +29,8 @@ from alfcore.cli import main
 from alfcore.specs import BoundedTensorSpec, TensorSpec
 from alfcore.training import Collector, Learner
 from examples import skills
-from tests.matrix import small
+from tests.matrix import Cell, small
+from tests.on_paper import CHOICE, LINEAR, SEEN, TERMINATION, sequence, set_q
 from tests.toys import Echo, assert_close, assert_same_weights, build, stop_at, trained
 
 SMALL_SAC = partial(small(SAC), warmup_steps=20, batch_size=8, unroll_length=8, sequence_length=4)
@@ -289,3 +291,50 @@ def test_a_reward_of_another_shape_is_blamed_on_its_part():
 def test_a_subclass_that_takes_a_built_ins_name_does_not_replace_it():
     proxy = type("PPO", (PPO,), {"__module__": PPO.__module__})
     assert built_in()["ppo"] is PPO is proxy.__base__
+
+
+class Lens(Part):
+    """A representation of one number. Its own loss has no slope, and at first it is blind."""
+
+    def build(self):
+        super().build()
+        self.weight, self.output_spec = torch.nn.Parameter(torch.zeros(1)), TensorSpec(1)
+
+    def rollout_step(self, time_step, state):
+        return AlgStep(self.weight * time_step.observation)
+
+    def train_step(self, experience, state):
+        output = self.weight * experience.time_step.observation
+        return AlgStep(output, (), LossInfo({"none": 0 * output.sum()}))
+
+
+@pytest.mark.parametrize("end_to_end", [True, False])
+def test_the_controllers_slope_reaches_the_representation_only_end_to_end(end_to_end):
+    linear = {"dueling": False, "n_step": 1, "warmup_steps": 0, "batch_size": 1, **LINEAR}
+    controller = partial(DQN, optimizer="sgd", learning_rate=0.1, updates_per_step=1, **linear)
+    agent = Agent(SEEN, CHOICE, representation=Lens, controller=controller, end_to_end=end_to_end)
+    set_q(agent.parts.controller.critic, 0.5, 0)
+    batch = sequence([3, 0], [0], [2], {1: TERMINATION})
+    empty = dict.fromkeys(["representation", "controller"], ())
+    Learner(agent).learn(batch._replace(state=empty, rollout_info=empty | {"reward_output": ()}))
+    # Q = 0.5 x weight x 3 should be 2, so the slope of its half squared error is -2 x 1.5.
+    assert agent.parts.representation.weight.item() == pytest.approx(0.1 * 3 * end_to_end)
+
+
+@pytest.mark.parametrize("controller", [SMALL_PPO, SMALL_SAC])
+def test_end_to_end_the_controller_trains_on_the_same_recurrent_representation(controller):
+    def first_metrics(end_to_end):
+        still = partial(controller, learning_rate=0.0)
+        parts = {"representation": partial(PARTS["representation"], learning_rate=0.0)}
+        make = partial(build, Agent, controller=still, end_to_end=end_to_end, **parts)
+        return trained("Pendulum-v1", make, 48).metrics
+
+    joined, apart = first_metrics(True), first_metrics(False)
+    assert joined.pop("train/controller/gradient_norm") > apart["train/controller/gradient_norm"]
+    for name in (name for name in joined if name.startswith("train/controller/")):
+        assert joined[name] == pytest.approx(apart[name], rel=1e-4, abs=1e-6), name
+
+
+def test_an_end_to_end_agent_keeps_the_contract():
+    make = partial(Agent, controller=small(SAC), end_to_end=True, **PARTS)
+    testing.check_algorithm(make, *Cell("", "nested", "mixed", True, None).specs, skip=["learning"])

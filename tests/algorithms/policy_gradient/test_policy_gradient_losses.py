@@ -267,3 +267,15 @@ def test_the_soft_value_of_continuous_actions_is_the_log_of_a_mean_over_draws():
     # For a normal u, log E exp(eta u) / eta is eta sigma^2 / 2.
     value = agent.value(first_step(3), agent.initial_state(1))
     assert value.item() == pytest.approx(3 + 4 * 0.2**2 / 2, abs=0.006)
+
+
+@pytest.mark.parametrize("kind", [A2C, PPO, TRPO])
+def test_with_an_entropy_reward_the_critic_fits_the_entropy_regularised_return(kind):
+    agent = kind(SEEN, CHOICE, entropy_reward=2, gae_lambda=1, **PLAIN)
+    batch = acted(agent, sequence([0, 0, 8], [0, 1], [1, 3]), 0.5, 0.5)
+    chances = torch.tensor([[[0.5, 0.5]], [[0.9, 0.1]], [[0.99, 0.01]]])
+    info = batch.rollout_info._replace(policy=Categorical(chances.log(), CHOICE))
+    set_layer(agent.value_head, 1)
+    targets = agent.preprocess_experience(batch._replace(rollout_info=info)).extras.value
+    second = 3 + 2 * entropy(0.9, 0.1) + 0.5 * 8
+    assert_rows(targets, [1 + 2 * entropy(0.5, 0.5) + 0.5 * second, second])

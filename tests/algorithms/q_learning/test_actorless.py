@@ -119,3 +119,20 @@ def test_an_observation_is_encoded_once_and_mixed_actions_match_brute_force():
 )
 def test_it_learns(make, probe):
     testing.check_learns(partial(make, batch_size=32, warmup_steps=200), probe, 8000)
+
+
+class Halfway(RandomSearch):
+    def maximize(self, score, points):
+        point = torch.full_like(points[:1], 0.5)
+        return point[0], score(point)[0]
+
+
+@pytest.mark.parametrize("kind", [QTOpt, MonteCarloQ, CorrectedMonteCarloQ])
+def test_targets_may_have_an_optimizer_apart_from_that_of_acting(kind):
+    agent = kind(*SPECS, gamma=0.5, target_optimizer=Halfway(), **EXACT)
+    for critic in (agent.critic, getattr(getattr(agent, "target", None), "network", agent.critic)):
+        linear(critic, 0.0, 8.0)
+    batch = episodes([(0, 0, 1)], discount=1.0)
+    error = agent.train_step(batch, agent.initial_train_state((), 1)).info.priority
+    assert error[0].item() == pytest.approx(1 + 0.5 * 8 * 0.5)
+    assert agent.predict_step(nest.index(batch.time_step, 0), ()).output.item() > 0.95

@@ -229,3 +229,18 @@ def test_a_ring_fills_from_a_dataset_and_from_a_ring_with_the_boundaries_kept(da
     steps = batch.time_step
     assert set(steps.observation[steps.step_type == StepType.LAST].tolist()) == {3, 11, 22}
     assert set(steps.observation[steps.discount == 0].tolist()) == {3}
+
+
+def test_joined_windows_run_on_into_the_next_episode(data):
+    [batch] = data.batches(9, 3, shuffle=False, join_episodes=True)
+    assert columns(batch) == [(0, 1, 2, 3), (3, 10, 11, 20), (20, 21, 22, 22)]
+    assert batch.time_step.step_type.T.tolist() == [[0, 1, 1, 2], [2, 0, 2, 0], [0, 1, 2, 2]]
+    assert batch.time_step.reward.T.tolist() == [[0, 1, 2, 3], [3, 0, 11, 0], [0, 21, 22, 0]]
+    assert batch.time_step.discount[:, 1].tolist() == [0, 1, 1, 1]
+    assert sorted(batch.action[batch.valid].tolist()) == [1, 2, 3, 11, 21, 22]
+
+
+@pytest.mark.parametrize("window", [1, 2, 4, 50])
+def test_an_epoch_of_joined_windows_has_every_step_once(data, window):
+    batches = data.batches(2, window, seed=window, join_episodes=True)
+    assert sorted(step for batch in batches for step in trained_on(batch)) == [0, 1, 2, 10, 20, 21]

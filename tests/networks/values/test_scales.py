@@ -2,7 +2,8 @@ import pytest
 import torch
 from torch import nn
 
-from alfcore.networks import PopArt, ReturnScale
+from alfcore.networks import PopArt, ReturnScale, ValueNetwork
+from alfcore.specs import TensorSpec
 from tests.on_paper import TIME_LIMIT, sequence
 
 
@@ -35,3 +36,22 @@ def test_pop_art_pools_its_first_batches_and_changes_no_prediction():
     pooled = torch.std_mean(torch.cat(batches), correction=0)
     torch.testing.assert_close((head.deviation, head.mean), pooled)
     torch.testing.assert_close(head(features), before, atol=1e-4, rtol=0)
+
+
+def test_a_value_network_with_normalised_outputs_learns_large_targets_as_fast_as_small_ones():
+    def fitted(mean, size):
+        torch.manual_seed(0)
+        network = ValueNetwork(TensorSpec(2), normalize_outputs=True, hidden_sizes=[8])
+        inputs, optimizer = torch.randn(32, 2), torch.optim.Adam(network.parameters(), 0.03)
+        targets = mean + size * inputs[:, 0]
+        network.head.update(targets)
+        network.head.layer.weight.data.zero_(), network.head.layer.bias.data.zero_()
+        for _ in range(50):
+            optimizer.zero_grad()
+            (network(inputs)[0] - targets).square().mean().backward()
+            optimizer.step()
+        return (network(inputs)[0] - targets).detach() / size
+
+    large, small = fitted(5000, 1000), fitted(0, 1)
+    assert large.abs().mean() < 0.15
+    torch.testing.assert_close(large, small, atol=0.05, rtol=0)

@@ -7,10 +7,12 @@ import pytest
 from gymnasium import spaces
 
 import alfcore
-from alfcore.algorithms import BC, DQN, IQL, PPO, PQN, AlphaZero, SimbaV2
+from alfcore import nest
+from alfcore.algorithms import BC, CQL, DQN, IQL, PPO, PQN, RLPD, AlphaZero, ReBRAC, SimbaV2
 from alfcore.cli import main
 from alfcore.data import Dataset, Episode
 from alfcore.networks import PatchEncoder
+from alfcore.specs import zeros_from_spec
 from examples.simulator import Reach
 from tests.toys import Counter
 
@@ -23,7 +25,7 @@ class Spaces(gymnasium.Env):
         self.action_space = action or spaces.Discrete(3)
 
 
-DIALS, GRID = spaces.Box(-1, 1, (2,)), (8, 8, 2)
+DIALS, CHOICES, GRID = spaces.Box(-1, 1, (2,)), spaces.Discrete(2), (8, 8, 2)
 
 
 def chosen(steps=None, num_envs=1, options=None, **task):
@@ -126,11 +128,21 @@ def test_the_kind_of_environment_counts():
 
 
 @pytest.mark.parametrize(
-    ("rewards", "has_env", "kind"), [(0, False, BC), (0, True, BC), (1, False, IQL), (1, True, DQN)]
+    ("rewards", "has_env", "action", "kind"),
+    [
+        (0, False, CHOICES, BC),
+        (0, True, CHOICES, BC),
+        (1, False, CHOICES, CQL),
+        (1, True, CHOICES, DQN),
+        (1, False, DIALS, ReBRAC),
+        (1, True, DIALS, RLPD),
+        (1, False, spaces.Tuple([DIALS, CHOICES]), IQL),
+    ],
 )
-def test_data_is_imitated_without_rewards_and_else_learned_from(rewards, has_env, kind):
-    env = alfcore.make_env(Counter)
-    episode = Episode(observations=np.zeros((3, 1)), actions=[0, 1], rewards=[0, rewards])
+def test_data_is_imitated_without_rewards_and_else_learned_from(rewards, has_env, action, kind):
+    env = alfcore.make_env(type("Task", (Counter,), {"action_space": action}))
+    actions = zeros_from_spec(env.action_spec(), 2)
+    episode = Episode(np.zeros((3, 1)), nest.tensor_to_array(actions), rewards=[0, rewards])
     data = Dataset.from_episodes([episode], env.observation_spec(), env.action_spec())
     agent = alfcore.auto(env if has_env else None, 64, data=data)
     assert type(agent) is kind

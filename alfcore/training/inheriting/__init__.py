@@ -1,0 +1,1 @@
+"""Starting a run from the policy of an earlier one."""
