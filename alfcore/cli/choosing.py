@@ -30,7 +30,7 @@ def make_chosen_env(
     workers = settings["workers"]
     env = make_env(source, **{**settings, "num_envs": 1, "workers": 0})
     try:
-        task = task_of(env, run["steps"], run["data"], run["device"])
+        task = task_of(env, run["steps"], run["data"], run["device"], run["init_from"])
         wanted = choose(dataclasses.replace(task, num_envs=None), options).num_envs
     except BaseException:
         env.close()

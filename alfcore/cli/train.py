@@ -97,7 +97,8 @@ def _choose(
     if isinstance(env, FunctionalBatch) and env.players == 2 and not run.data:
         options.setdefault("model", _rules(flags))
     if saved is None:
-        return auto(env, run.steps, data=run.data, device=run.device, seed=run.seed, **options), env
+        options |= {name: getattr(run, name) for name in ("data", "device", "init_from", "seed")}
+        return auto(env, run.steps, **options), env
     algorithm = saved.algorithm(*_specs(env, flags), **saved.options | options)
     algorithm.chosen_because = saved.reason
     return algorithm, env

@@ -111,9 +111,10 @@ def make_env(
     blueprint = Blueprint(copies, wrappers, max_episode_steps, seed)
     blueprint = blueprint.specialized(num_envs, workers, is_atari=bool(preset))
     if find_info:
-        if is_built:
-            raise ValueError(f"find_info needs an id or a factory, but {env} exists already.")
-        options["info_keys"] = find_info_specs(blueprint.build(0), options)
+        spare = None if is_built else blueprint.build(0)
+        if not isinstance(spare, gymnasium.Env) or contract.is_batch(spare):
+            raise ValueError(f"find_info needs the id or factory of one gymnasium.Env, not {env}.")
+        options["info_keys"] = find_info_specs(spare, options)
 
     made: AlfEnvironment
     if workers:

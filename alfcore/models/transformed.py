@@ -100,7 +100,9 @@ class Transformed(nn.Module):
         mean, scale = torch.cat(found[2:4], -1), torch.cat(found[4:], -1)
         root = scale.diag_embed() if factor is None else scale[..., None] * factor
         apart = (mean - mean.mean(0))[..., None]
-        covariance = (root @ root.mT + apart @ apart.mT).mean(0).unflatten(0, inputs.shape[:-1])
+        covariance: Tensor = (
+            (root @ root.mT + apart @ apart.mT).mean(0).unflatten(0, inputs.shape[:-1])
+        )
         # The variances also hold any doubt that is no disagreement of the members.
         dynamics, reward, _ = self.moments(observation, action, features)
         variances = torch.cat([dynamics.scale[..., : self._reals[0]], reward.scale], -1).square()
@@ -152,8 +154,8 @@ class Transformed(nn.Module):
     def _dealt(self, rows: Tensor) -> Tensor:
         """Row i goes to member i mod M, so that the ensemble costs no more than one member."""
         members = self.predictor.members
-        padded = nn.functional.pad(rows, (0, 0, 0, -len(rows) % members))
-        return padded.unflatten(0, (-1, members)).transpose(0, 1)
+        padded: Tensor = nn.functional.pad(rows, (0, 0, 0, -len(rows) % members))
+        return torch.unflatten(padded, 0, (-1, members)).transpose(0, 1)
 
 
 def _undealt(outputs: Tensor, count: int) -> Tensor:

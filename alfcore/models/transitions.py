@@ -14,7 +14,7 @@ from alfcore.models.tabular import TabularMDP
 from alfcore.nest import Nest
 from alfcore.options import Count, Whole, checked
 from alfcore.seeding import seeded
-from alfcore.specs import BoundedTensorSpec, clip_to_spec, validate
+from alfcore.specs import BoundedTensorSpec, TensorSpec, clip_to_spec, validate
 
 
 @checked
@@ -42,6 +42,7 @@ def transitions_from(
     """
     specs = rules.observation_spec, rules.action_spec
     observations = nest.to_device(nest.array_to_tensor(observations), rules.device)
+    observations = nest.map_structure(_with_dtype_of, rules.observation_spec, observations)
     count = len(nest.flatten(observations)[0])
     validate(observations, rules.observation_spec, count, name="observations")
     if rules.players == 2:
@@ -72,6 +73,10 @@ def transitions_of(mdp: TabularMDP, repeats: Count = 1, *, seed: Whole = 0) -> D
     after, rewards = outcomes.where(~terminated, before), mdp.rewards.flatten()[pairs]
     specs = tuple(BoundedTensorSpec((), torch.int64, 0, size - 1) for size in (states, choices))
     return _dataset(specs, before, pairs % choices, rewards, after, terminated)
+
+
+def _with_dtype_of(spec: TensorSpec, leaf: Tensor) -> Tensor:
+    return leaf.to(spec.dtype) if spec.is_continuous else leaf
 
 
 def _dataset(

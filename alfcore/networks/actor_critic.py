@@ -116,6 +116,10 @@ class ValueNetwork(_Headed):
     ) -> None:
         super().__init__(input_spec, **options)
         self.output_spec = TensorSpec(value_shape)
+        if normalize_outputs and self.output_spec.numel > 1:
+            raise ValueError(
+                f"normalize_outputs needs one value, but value_shape is {value_shape}."
+            )
         layer = Projection(self.feature_size, self.output_spec.shape, gain=1.0)
         self.head: Any = PopArt(layer) if normalize_outputs else layer
 

@@ -12,7 +12,9 @@ from alfcore.models import TabularMDP, transitions_from, transitions_of
 
 def test_each_step_starts_from_a_given_observation_and_goes_as_in_gymnasium():
     starts = torch.tensor([[0.0, 1.0, 0.1, -0.5], [2.39, 2.0, 0.0, 0.0]])
-    data = transitions_from(CartPole(), starts, lambda seen: (seen[:, 0] > 1).long())
+    data = transitions_from(
+        CartPole(), starts.double().numpy(), lambda seen: (seen[:, 0] > 1).long()
+    )
     peer = gymnasium.make("CartPole-v1").unwrapped
     for episode, start, action in zip(data, starts.numpy(), [0, 1], strict=True):
         peer.reset()

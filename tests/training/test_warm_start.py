@@ -7,7 +7,21 @@ import torch
 
 import alfcore
 from alfcore import nest
-from alfcore.algorithms import BC, DIAYN, DQN, PPO, SAC, TD3, XQC, Agent, Algorithm, ReBRAC
+from alfcore.algorithms import (
+    BC,
+    DIAYN,
+    DQN,
+    PPO,
+    SAC,
+    TD3,
+    TD7,
+    VAE,
+    XQC,
+    Agent,
+    Algorithm,
+    QTOpt,
+    ReBRAC,
+)
 from alfcore.cli import main
 from alfcore.steps import AlgStep
 from alfcore.training.inheriting import distilling, warm_start
@@ -86,10 +100,11 @@ def test_what_fits_is_copied_and_named_with_what_does_not(capsys):
     env = pendulum()
     parent = build(BC, env, hidden_sizes=[16], activation="tanh", seed=1)
     alfcore.train(parent, data=alfcore.record(build(Damper, env), env, 4), steps=64, **QUIET)
+    parent.actor.heads.heads[0].log_scale.data.fill_(-5)
     child = build(PPO, env, hidden_sizes=[16], unroll_length=8, epochs=1)
     alfcore.train(child, env, 32, init_from=parent, **QUIET)
-    assert torch.equal(actor_of(child), actor_of(parent))
-    assert child.normalizer.leaves[0].count == parent.normalizer.leaves[0].count + 32
+    assert torch.equal(actions_of(child, env.reset()), actions_of(parent, env.current_time_step()))
+    assert child.actor.heads.heads[0].log_scale.exp().item() >= 0.7 - 1e-6
     said = capsys.readouterr().err
     assert "Loaded: normalizer, actor.\nNot loaded: reward_normalizer, critic, value_head." in said
 
@@ -105,7 +120,11 @@ def test_the_actor_waits_while_the_critic_learns_and_then_moves_by_a_growing_sha
     options = {"init_from": parent, "catch_up_steps": 32, "log_every": 1, "callbacks": [note]}
     alfcore.train(child, env, 200, compile=compile, progress=False, **options)
     steps, paces, actors = zip(*seen, strict=True)
-    assert (steps[:3], paces[:3], paces[-1]) == ((32, 48, 64), (0, 0, 16 / 128), 1)
+    assert (steps[:3], paces[:3], paces[-1]) == (
+        (32, 48, 64),
+        (0, 0, pytest.approx((16 / 96) ** 2)),
+        1,
+    )
     assert [torch.equal(actor, actor_of(parent)) for actor in actors[:3]] == [True, True, False]
     critics = [next(each.critic.parameters()) for each in (parent, child)]
     assert not torch.equal(*critics)
@@ -169,9 +188,58 @@ def test_a_run_that_was_killed_while_catching_up_starts_over_as_it_would_have(tm
         (PPO, lambda *_: build(Damper, pendulum()), {}, "The parent's observation is not"),
         (PPO, lambda *_: "runs/nowhere", {}, "There is no run in 'runs/nowhere'"),
         (PPO, lambda *_: None, {"catch_up_steps": 5}, "needs init_from"),
+        (PPO, lambda *_: None, {"catch_up_steps": 5, "resume": "auto"}, "needs init_from"),
     ],
 )
-def test_what_cannot_be_taken_over_is_refused(make, parent, options, text):
+def test_what_cannot_be_taken_over_is_refused(make, parent, options, text, tmp_path):
+    options = options | {"run_dir": tmp_path}
     env = alfcore.make_env("CartPole-v1")
     with pytest.raises((ValueError, FileNotFoundError), match=text):
         alfcore.train(build(make, env), env, 8, init_from=build(parent, env), **options, **QUIET)
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        partial(TD7, embedding_size=8, target_every=1000, warmup_steps=16, **SMALL),
+        partial(XQC, warmup_steps=16, **SMALL),
+        partial(Agent, representation=VAE, controller=SMALL_SAC, end_to_end=True),
+        partial(PPO, unroll_length=8, epochs=1, desired_kl=0.01),
+    ],
+)
+def test_a_copied_policy_stays_exactly_as_it_is_while_the_critic_catches_up(make, capsys):
+    env = pendulum()
+    parent, child = build(make, env, seed=1), build(make, env)
+    alfcore.train(parent, env, 64, **QUIET)
+    run = alfcore.train(child, env, 64, init_from=parent, catch_up_steps=64, **QUIET)
+    assert run.learner.updates
+    assert "Distilled" not in capsys.readouterr().err
+    assert_close(actions_of(child, env.reset()), actions_of(parent, env.current_time_step()), 1e-5)
+    assert getattr(child, "rate_factor", 1) == 1
+
+
+def test_the_wait_covers_the_warm_up_in_which_no_critic_learns():
+    env = pendulum()
+    child = build(SMALL_SAC, env, warmup_steps=48)
+    run = alfcore.train(child, env, 48, init_from=build(SMALL_SAC, env), catch_up_steps=1, **QUIET)
+    assert (run.catch_up_steps, run.learner.updates) == (48, 8)
+
+
+def test_a_q_learner_with_all_its_parents_weights_may_search_otherwise():
+    env, make = pendulum(), partial(QTOpt, warmup_steps=100, **SMALL)
+    parent, child = build(make, env, seed=1), build(make, env, action_optimizer="random")
+    alfcore.train(child, env, 8, init_from=parent, **QUIET)
+    assert_close(child.target.network.state_dict(), parent.critic.state_dict())
+
+
+def test_a_run_without_a_parent_cannot_be_resumed_with_one():
+    env = pendulum()
+    run = alfcore.train(agent := build(SMALL_SAC, env), env, 8, **QUIET)
+    with pytest.raises(ValueError, match="the resumed one has no parent"):
+        alfcore.train(agent, env, 32, resume=run, init_from="runs/other", **QUIET)
+
+
+def test_auto_chooses_an_actor_for_a_warm_start():
+    env = alfcore.make_env("CartPole-v1")
+    assert not hasattr(alfcore.auto(env, 1000), "actor")
+    assert hasattr(alfcore.auto(env, 1000, init_from="runs/parent"), "actor")

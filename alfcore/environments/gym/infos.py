@@ -8,7 +8,6 @@ import numpy as np
 import torch
 
 from alfcore.distributions import RandomActions
-from alfcore.environments.gym.drivers import require_gym_env
 from alfcore.environments.gym.gym_wrapper import AlfGymWrapper
 from alfcore.nest.structure import join_path
 from alfcore.seeding import GlobalGenerators, seeded
@@ -35,7 +34,7 @@ def find_info_specs(spare: Any, options: Mapping[str, Any]) -> dict[str, TensorS
 
     `options` are the `GymOptions`. If they have `info_keys`, only those entries are kept.
     """
-    trial, wanted = _NotingInfos(require_gym_env(spare)), list(options.get("info_keys", ()))
+    trial, wanted = _NotingInfos(spare), list(options.get("info_keys", ()))
     with AlfGymWrapper(trial, 0, **{**options, "info_keys": ()}) as env:
         draw = RandomActions(env.observation_spec(), env.action_spec())
         with seeded(0), GlobalGenerators(0):

@@ -62,6 +62,10 @@ class Target(nn.Module, Generic[Module]):
         elif self.every == 1 or int(calls) % self.every == 0:
             self._move_if(True, self.rate)
 
+    def is_target_of(self, module: nn.Module) -> bool:
+        """Whether `module` is the original."""
+        return list(map(id, Weights(module).read())) == list(map(id, self._original.read()))
+
     def catch_up(self) -> None:
         """Become a copy of the original, as is needed after that has been given other weights."""
         if self.rate is not None:

@@ -27,6 +27,7 @@ def auto(
     *,
     data: Dataset | str | PathLike[str] | None = None,
     device: str | torch.device | None = None,
+    init_from: str | PathLike[str] | Algorithm | None = None,
     **options: Any,
 ) -> Algorithm:
     """Build the algorithm that should reach a good policy soonest, and say why on stderr.
@@ -39,6 +40,7 @@ def auto(
         steps: How many it will be trained for. By default as many as `train` takes by default.
         data: The dataset that `train` will get.
         device: Where the algorithm is put, such as cuda.
+        init_from: The parent that `train` will get. With one, the choice has an actor.
         options: They override the chosen ones. One that the first choice lacks, such as PPO's
             `clip`, leads to the best algorithm that has it.
 
@@ -52,7 +54,7 @@ def auto(
         >>> type(agent).__name__, agent.memory
         ('PPO', 'gru')
     """
-    task = task_of(env, steps, data, device)
+    task = task_of(env, steps, data, device, init_from)
     recipe = choose(task, options)
     algorithm = recipe.algorithm(*task.specs, **recipe.options | options)
     resources.move(algorithm, device)
@@ -62,14 +64,15 @@ def auto(
     return algorithm
 
 
-def task_of(env: Any, steps: Any, data: Any, device: Any) -> Task:
+def task_of(env: Any, steps: Any, data: Any, device: Any, init_from: Any) -> Task:
     """From the arguments of `auto`, which are checked here."""
     env = check_option("env", env, Environment | None)
     steps = check_option("steps", steps, Count | None) or options_of(train)["steps"].default
     data = check_option("data", data, Dataset | str | PathLike[str] | None)
     if isinstance(data, str | PathLike):
         data = Dataset.load(data, verify=False)  # `train` verifies it
-    return Task(env, data, steps, resources.available(device or "cpu"), env and env.batch_size)
+    device, rows = resources.available(device or "cpu"), env and env.batch_size
+    return Task(env, data, steps, device, rows, has_parent=init_from is not None)
 
 
 def choose(task: Task, options: Mapping[str, Any]) -> Recipe:

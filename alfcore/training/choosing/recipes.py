@@ -137,8 +137,8 @@ def _suits_pqn(task: Task, given: Mapping[str, Any]) -> bool:
 
 
 def _needs_actor(task: Task, given: Mapping[str, Any]) -> bool:
-    """A Q-learner acts by its critic, and so can hide nothing from acting."""
-    return bool(given.get("critic_only")) or has_privileged_group(task.env)
+    """A Q-learner acts by its critic, so it can neither hide a leaf nor be taught a policy."""
+    return task.has_parent or bool(given.get("critic_only")) or has_privileged_group(task.env)
 
 
 def _pqn(task: Task, reason: str) -> Recipe:

@@ -25,6 +25,8 @@ class Task:
     device: torch.device
     num_envs: int | None
     """None while the command may still choose it."""
+    has_parent: bool = False
+    """Whether the run will start from another's policy."""
 
     @property
     def specs(self) -> tuple[Nest, Nest]:

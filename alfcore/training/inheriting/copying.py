@@ -1,6 +1,6 @@
 """Copying the parts of a parent that are built alike."""
 
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 
 import torch
 from torch import nn
@@ -27,7 +27,7 @@ def parts_of(algorithm: Algorithm, path: str = "") -> Iterator[tuple[str, nn.Mod
     """The networks and normalisers by name. An `Agent`'s controller counts as the agent itself."""
     for name, part in algorithm.named_children():
         if isinstance(algorithm, Agent):
-            for role, inner in part.items():
+            for role, inner in algorithm.parts.items():
                 yield from parts_of(inner, path if role == "controller" else join_path(path, role))
         elif part.state_dict() and not isinstance(part, Dial | Target):
             yield join_path(path, name), part
@@ -35,18 +35,23 @@ def parts_of(algorithm: Algorithm, path: str = "") -> Iterator[tuple[str, nn.Mod
 
 def copy_alike(parent: Algorithm, child: Algorithm) -> list[str]:
     """Give the child each part that the parent has under the same name and with the same layers."""
-    theirs, copied = dict(parts_of(parent)), []
-    for name, part in parts_of(child):
-        if name in theirs and _form(part) == _form(theirs[name]):
-            part.load_state_dict(theirs[name].state_dict())
-            copied.append(name)
-    return copied
+    theirs, ours = dict(parts_of(parent)), dict(parts_of(child))
+    alike = [name for name in ours if name in theirs and _form(ours[name]) == _form(theirs[name])]
+    # A last layer means nothing without the network under it.
+    if "value_head" in alike and ("critic" if "critic" in ours else "actor") not in alike:
+        alike.remove("value_head")
+    for name in alike:
+        ours[name].load_state_dict(theirs[name].state_dict())
+    renew_targets(child, alike)
+    return alike
 
 
-def renew_targets(algorithm: Algorithm) -> None:
-    for part in algorithm.modules():
-        if isinstance(part, Target):
-            part.catch_up()
+def renew_targets(algorithm: Algorithm, names: Collection[str]) -> None:
+    """Make the target networks of these parts copies of them."""
+    changed = [part for name, part in parts_of(algorithm) if name in names]
+    for target in controller_of(algorithm).children():
+        if isinstance(target, Target) and any(map(target.is_target_of, changed)):
+            target.catch_up()
 
 
 def acts_alike(parent: Algorithm, child: Algorithm) -> bool:

@@ -10,7 +10,7 @@ from alfcore import nest, ops
 from alfcore.algorithms import Agent, Algorithm
 from alfcore.distributions import Categorical, DiagonalNormal, SquashedNormal, get_mode
 from alfcore.nest import Nest
-from alfcore.networks import UnitLinear, mode
+from alfcore.networks import NormalHead, UnitLinear, mode
 from alfcore.specs import BoundedTensorSpec, TensorSpec, clip_to_spec
 from alfcore.specs.tensor_spec import as_operand
 from alfcore.steps import Experience, TimeStep
@@ -22,6 +22,8 @@ _LEARNING_RATE = 3e-3
 _SPREAD = 0.7
 """Of the student's continuous actions, in half ranges. With less, a new critic cannot tell the
 good ones from the bad, and misleads the actor."""
+_FURTHEST = 0.9
+"""Of a squashed action from the middle, in half ranges. Nearer to a bound, noise would vanish."""
 _SPREAD_WEIGHT, _SMOOTHING = 0.01, 0.05
 
 
@@ -44,12 +46,19 @@ def distil(teacher: Algorithm, student: Algorithm, seen: list[TimeStep], updates
             batch, actions = nest.index((steps, wanted), (slice(None), columns))
             policy, _ = controller.action_distribution(batch, controller.initial_state(width))
             leaves = map(nest.flatten, (student.action_spec, policy, actions))
-            loss = sum(map(_imitation_loss, *leaves))
+            loss = torch.stack(list(map(_imitation_loss, *leaves))).sum(0)
             ops.masked_mean(loss, ~batch.is_last()).backward(inputs=parameters)
             optimizer.step()
             optimizer.zero_grad()
             for layer in unit_layers:
                 layer.project()
+
+
+def widen(algorithm: Algorithm) -> None:
+    """Let normal policies explore again. A clone's is only as wide as its errors were."""
+    for head in algorithm.modules():
+        if isinstance(head, NormalHead):
+            head.log_scale.data.clamp_(min=math.log(_SPREAD))
 
 
 def _memory_of(algorithm: Algorithm) -> Nest:
@@ -111,9 +120,12 @@ def _imitation_loss(spec: TensorSpec, policy: Any, action: Tensor) -> Tensor:
         return _SMOOTHING * keeps_choices - policy.log_prob(action)  # type: ignore[no-any-return]
     radius = 1.0
     if isinstance(spec, BoundedTensorSpec):
-        _, half_range = spec.center_and_radius()
+        center, half_range = spec.center_and_radius()
         radius = as_operand(half_range + (half_range == 0), action)
-    error = ((get_mode(policy) - action) / radius).square()
+        if isinstance(policy, SquashedNormal):
+            middle = as_operand(center, action)
+            action = middle + radius * ((action - middle) / radius).clamp(-_FURTHEST, _FURTHEST)
+    error: Tensor = ((get_mode(policy) - action) / radius).square()
     if isinstance(policy, DiagonalNormal | SquashedNormal):
         scale = policy.scale / radius if isinstance(policy, DiagonalNormal) else policy.scale
         error = error + _SPREAD_WEIGHT * (scale.log() - math.log(_SPREAD)).square()

@@ -13,6 +13,7 @@ from alfcore.training.saving.settings import TrainConfig
 def continued(run: Run, config: TrainConfig, data: Dataset | None) -> Run:
     """Return `run`, ready to go on to the total that `config` asks for."""
     _require_same_parts(run, config, data)
+    config.require_same_start(is_new=False, has_parent=run.catch_up_steps is not None)
     if config.steps <= run.steps:
         message = f"The run has {run.steps:,} steps already, and steps={config.steps} is its total."
         _warn(run, f"{message} To add that many, give steps=run.steps + {config.steps}.")

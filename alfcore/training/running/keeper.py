@@ -76,17 +76,13 @@ class Checkpointer:
 
     def with_saved_choices(self, options: TrainConfig) -> TrainConfig:
         """The options, with those that they leave open taken from the saved run."""
-        if not self._saved:
+        saved = self._saved.config["run"] if self._saved else {}
+        wait = saved.get("catch_up_steps")
+        options.require_same_start(is_new=not saved, has_parent=wait is not None)
+        if not saved:
             return options
-        saved = self._saved.config["run"]
         compile = saved["compile"] if options.compile == "auto" else options.compile
         schedule_steps = options.schedule_steps or saved["schedule_steps"]
-        wait = saved.get("catch_up_steps")
-        if options.init_from and wait is None:
-            raise ValueError(
-                f"init_from starts a new run, but run_dir {self._directory.name!r} holds one that "
-                "has no parent. Choose another."
-            )
         if wait is not None and not (options.init_from or self.saved_steps):
             raise ValueError("The run had not yet taken over its parent's policy. Give init_from.")
         wait = wait if options.catch_up_steps is None else options.catch_up_steps

@@ -28,7 +28,7 @@ from alfcore.training.checks import (
     warn_of_privileged_group,
     warn_of_wrapper_statistics,
 )
-from alfcore.training.inheriting.warm_start import WarmStart, brake_for, usual_catch_up_steps
+from alfcore.training.inheriting.warm_start import WarmStart, brake_for, catch_up_steps
 from alfcore.training.learning.learner import Learner
 from alfcore.training.ranks import Ranks, connect
 from alfcore.training.running import interrupts
@@ -85,7 +85,7 @@ def train(
             data alone. By default all do for BC and IQL, and else none.
         init_from: Start from the policy of this run, checkpoint file or, from Python, algorithm.
             Its class and networks may differ, as long as its specs fit.
-        catch_up_steps: With init_from, the steps for which only the critic learns. By default 1,000
+        catch_up_steps: With init_from, the steps for which only the critic learns. By default 1,500
             with replay, and else 8 rollouts.
         allow_import: Import the modules that the run of init_from names, if you trust it.
         seed: Seeds exploration and shuffling, and the environment if that has no seed.
@@ -197,9 +197,10 @@ def _settled(config: TrainConfig, ranks: Ranks) -> TrainConfig:
         compile = planning.is_worth_compiling(
             config.algorithm, config.env, config.steps, ranks.size
         )
-    if config.init_from and config.catch_up_steps is None:
+    if config.init_from:
         rows = config.env.batch_size * ranks.size if config.env else 1
-        config = replace(config, catch_up_steps=usual_catch_up_steps(config.algorithm, rows))
+        wait = catch_up_steps(config.algorithm, rows, config.catch_up_steps)
+        config = replace(config, catch_up_steps=wait)
     return replace(config, compile=compile, schedule_steps=config.schedule_steps or config.steps)
 
 

@@ -16,7 +16,7 @@ from alfcore.training.learning.learner import Learner
 from alfcore.training.running.health import Health
 from alfcore.updates import set_progress
 
-_RELEASE = 4
+_RELEASE = 3
 """After a warm start, the actor takes this many times its wait to reach its full pace."""
 
 

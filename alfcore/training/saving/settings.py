@@ -61,13 +61,20 @@ class TrainConfig:
             raise ValueError("The steps after offline_steps need an env.")
         if self.init_from is self.algorithm:
             raise ValueError("init_from is the algorithm itself. Pass a copy.deepcopy of it.")
-        if self.catch_up_steps is not None and not (self.init_from or self.resume):
-            raise ValueError("catch_up_steps is for a warm start, and needs init_from.")
+        if not self.resume:
+            self.require_same_start(is_new=True, has_parent=False)
         self._check_run_dir()
         self._check_evaluation()
         if self.schedule_steps:
             for dial in dials_of(self.algorithm).values():
                 dial.require_valid_until(min((self.steps - 1) / self.schedule_steps, 1.0))
+
+    def require_same_start(self, is_new: bool, has_parent: bool) -> None:
+        """Refuse the options of a warm start for a run that is not one."""
+        if self.init_from and not (is_new or has_parent):
+            raise ValueError("init_from starts a new run, but the resumed one has no parent.")
+        if self.catch_up_steps is not None and not (self.init_from or has_parent):
+            raise ValueError("catch_up_steps is for a warm start, and needs init_from.")
 
     def _check_run_dir(self) -> None:
         resumes_from_disk = isinstance(self.resume, str)
