@@ -31,10 +31,13 @@ else is internal. `help(name)` has shapes, examples and every argument with its 
 algorithm or an option group lists only the options in which it differs from its bases.
 `python -m tests.api` writes this page.
 """
-PACKAGES = "algorithms data distributions environments models nest networks ops options search"
+PACKAGES = (
+    "algorithms data distributions environments experiments models nest networks ops options search"
+)
 PACKAGES += " seeding specs steps storage testing testing.strategies training updates"
 # The flags of the other algorithms follow from their options.
 COMMANDS = ["train ppo", "train gail", "resume", "eval", "record", "play", "plot", "export"]
+COMMANDS += ["compare", "tune ppo"]
 # Other modules of the library call these, so they have no underscore. Users have no need of them.
 INTERNAL = {
     "AlfEnvironment": "needs_seed next_seed continue_from",

@@ -17,6 +17,7 @@ import alfcore
 from alfcore import cli, testing
 from alfcore.algorithms import naming
 from alfcore.algorithms.base import algorithm
+from alfcore.experiments import tuning
 from alfcore.options import resolve_options
 from alfcore.training.running import loop
 from examples import bit_flip, cue_task, grasping, kuka_env, sample_efficiency, scheduling, skills
@@ -30,6 +31,7 @@ SMALL_FLAGS = {
     "--schedule-steps": "128",
     "--offline-steps": "32",
     "--episodes": "2",
+    "--trials": "1",
     "--num-envs": "2",
     "--compile": "false",
 }
@@ -76,9 +78,10 @@ def learners(monkeypatch, tmp_path):
     monkeypatch.setenv("MINARI_DATASETS_PATH", str(tmp_path))
     monkeypatch.setattr(sys, "path", sys.path.copy())  # the command adds its folder
     monkeypatch.setattr(algorithm, "resolve_options", small_options)
+    monkeypatch.setattr(tuning, "_FRESH_SEEDS", 1)
     monkeypatch.setattr(loop, "run_training", run_briefly)
     monkeypatch.setattr(alfcore.training, "Learner", make_learner)
-    monkeypatch.setattr(alfcore, "evaluate", lambda agent, env, episodes=2: evaluate(agent, env, 2))
+    monkeypatch.setattr(alfcore, "evaluate", lambda agent, env, episodes=2, **rest: evaluate(agent, env, 2, **rest))
     return made
 
 
@@ -106,8 +109,14 @@ def assert_trained(learners):
 
 
 def shrunk(words):
+    if "--seeds" in words:  # each is a process of its own, which `LIMITS` do not reach
+        first = words.index("--seeds") + 1
+        words[first : first + 5] = ["0"]
+    if words[0] == "tune":
+        words += ["--eval-episodes", "1", "--eval-every", "128", "--unroll-length", "32"]
     if words[0] == "train":
         words += ["--eval-episodes", "1", *["--steps", "1"] * ("--steps" not in words)]
+        words += ["--max-episode-steps", "10"] * ("--seeds" in words)  # so that some end
         words += ["--max-episode-steps", "20"] * (words[1] == "mpc")  # each step is a search
     flags = RESUMED_FLAGS if words[0] == "resume" else SMALL_FLAGS
     return [flags.get(flag, word) for flag, word in itertools.pairwise(["", *words])]

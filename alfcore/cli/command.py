@@ -12,7 +12,7 @@ from typing import Any
 import gymnasium
 
 from alfcore import __version__
-from alfcore.cli import saved, train
+from alfcore.cli import experiments, saved, train
 from alfcore.options import suggest
 from alfcore.storage.forms import is_deliberate
 from alfcore.training.saving.references import NeedsCodeError
@@ -24,6 +24,8 @@ _COMMANDS = {
     "record": saved.record,
     "play": saved.play,
     "plot": saved.plot,
+    "compare": experiments.compare,
+    "tune": experiments.tune,
     "export": saved.export,
 }
 _ALLOCATION_FAILURE = re.compile("DefaultCPUAllocator|out of memory|size calculation overflowed")

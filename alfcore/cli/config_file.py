@@ -57,6 +57,15 @@ def read_config(path: Path, known: Mapping[str, Option], sections: Sequence[str]
     return options
 
 
+def read_toml(path: Path) -> dict[str, Any]:
+    """A file's entries, with a dash in their names read as an underscore."""
+    try:
+        table = _parse(_text(read_at_most(path, _MAX_BYTES)))
+    except ValueError as error:
+        raise ValueError(f"{path}: {error}") from None
+    return {name.replace("-", "_"): value for name, value in table.items()}
+
+
 def _parse(text: str) -> dict[str, Any]:
     if not _DEEP_KEY.search(_STRING_OR_COMMENT.sub("_", text)):
         with contextlib.suppress(RecursionError):

@@ -22,13 +22,8 @@ from alfcore.options import (
     names_of,
     options_of,
 )
-from alfcore.updates import CosineSchedule, ExponentialSchedule, LinearSchedule, Schedule
+from alfcore.updates.schedules import SCHEDULES, Schedule
 
-_SCHEDULES = {
-    "linear": LinearSchedule,
-    "cosine": CosineSchedule,
-    "exponential": ExponentialSchedule,
-}
 _WRAPPER = str | Callable[..., Any]
 
 
@@ -162,7 +157,7 @@ def _forms(annotation: Any) -> list[str]:
         elif get_origin(choice) is Literal:
             forms += map(str, get_args(choice))
         elif choice == Schedule:
-            forms.append("{" + ",".join(_SCHEDULES) + "}:START:END")
+            forms.append("{" + ",".join(SCHEDULES) + "}:START:END")
         else:
             known = {
                 int: ["INT"],
@@ -184,8 +179,8 @@ def _read(word: str, annotation: Any) -> Any:
     if "STR" in forms:
         return word
     kind, *numbers = word.split(":")
-    if Schedule in alternatives(annotation) and kind in _SCHEDULES and 1 <= len(numbers) <= 3:
-        return _SCHEDULES[kind](*map(float, numbers))
+    if Schedule in alternatives(annotation) and kind in SCHEDULES and 1 <= len(numbers) <= 3:
+        return SCHEDULES[kind](*map(float, numbers))
     for number in (int, float):
         try:
             return number(word)
@@ -219,7 +214,7 @@ def _write_named(named: Named, value: Any) -> list[str]:
 
 
 def _write(value: Any) -> list[str]:
-    for name, kind in _SCHEDULES.items():
+    for name, kind in SCHEDULES.items():
         if isinstance(value, kind):
             return [f"{name}:{value.start:g}:{value.end:g}"]
     if isinstance(value, Mapping):

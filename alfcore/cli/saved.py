@@ -8,9 +8,11 @@ from os import PathLike
 from typing import Any
 
 from alfcore import training
+from alfcore.cli import experiments
 from alfcore.cli.closing import print_evaluation
 from alfcore.cli.flags import flag_group, given_flags, parse, positional
 from alfcore.environments import AlfEnvironment
+from alfcore.experiments.folder import kind_of
 from alfcore.options import Count, Whole
 from alfcore.training.acting.evaluation import EVAL_SEED_OFFSET
 
@@ -39,7 +41,7 @@ class RecordOptions(EpisodeOptions):
 
 
 def resume(arguments: Sequence[str]) -> int:
-    """Continue a run, and print its evaluation."""
+    """Continue a run and print its evaluation, or finish a grid or a study."""
     own = ["run_dir", "steps", "checkpoint", "allow_import"]
     kept = ["algorithm", "env", "eval_env", "callbacks", "resume", "seed"]
     flags = parse(
@@ -48,9 +50,12 @@ def resume(arguments: Sequence[str]) -> int:
         arguments,
         run_dir=_RUN,
         options=flag_group(training.resume, ["run_dir", *kept], {"steps": None}),
+        grid=flag_group(experiments.JobOptions),
     )
     given = {*given_flags(arguments), *own}
     changes = {name: value for name, value in vars(flags.options).items() if name in given}
+    if kind_of(flags.run_dir):
+        return experiments.resume(flags.run_dir, changes | vars(flags.grid))
     run = training.resume(flags.run_dir, **changes)
     if not run.rank and run.collector and run.collector.env.remake:
         with run.collector.env.remake() as env:
@@ -85,13 +90,13 @@ def play(arguments: Sequence[str]) -> int:
 
 def plot(arguments: Sequence[str]) -> int:
     """Draw learning curves, with bands over seeds."""
-    run_dirs = positional("RUN ...", "Run directories.", tuple[str, ...])
+    run_dirs = positional("RUN ...", "Runs, or folders that hold runs.", tuple[str, ...])
     _call("plot", training.plot, arguments, {"out": "curves.png"}, run_dirs=run_dirs)
     return 0
 
 
 def export(arguments: Sequence[str]) -> int:
-    """Write the policy of a run as an ONNX file."""
+    """Write the policy of a run as a file for ONNX or for plain torch."""
     inputs, outputs = _call("export", training.export, arguments, run_dir=_RUN)
     print(f"inputs: {', '.join(inputs)}\noutputs: {', '.join(outputs)}")
     return 0

@@ -25,6 +25,13 @@ def read_pairs(words: list[str]) -> dict[str, Any]:
     return pairs
 
 
+def read_list(given: Any) -> list[Any]:
+    """The values of `a,b,c` or of `[1, 2]`, as `read_pairs` has given that."""
+    if isinstance(given, str):
+        return list(map(_value, given.split(",")))
+    return list(given) if isinstance(given, list | tuple) else [given]
+
+
 def read_wrapper(given: Any) -> Any:
     """`module:Wrapper`, `module:Wrapper(size=4)`, or a table of `name` and the arguments."""
     if isinstance(given, Mapping):

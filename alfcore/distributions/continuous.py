@@ -34,7 +34,9 @@ class DiagonalNormal(Family, parameters=["loc", "scale"], settings=["event_ndim"
 
     def __init__(self, loc: Tensor, scale: Tensor, event_ndim: int = 1) -> None:
         self.loc, self.event_ndim = loc, event_ndim
-        self.scale = scale if scale.shape == loc.shape else scale.expand_as(loc)
+        # Shapes of two ranks are not compared, or an export would rule out that size of batch.
+        fits = scale.ndim == loc.ndim and scale.shape == loc.shape
+        self.scale = scale if fits else scale.expand_as(loc)
         super().__init__(loc.shape, event_ndim)
 
     @property

@@ -179,4 +179,5 @@ class MPPI(ActionOptimizer):
 
 def _best(points: Tensor, values: Tensor, count: int) -> tuple[Tensor, Tensor]:
     values, places = values.topk(count, 0)
-    return points.take_along_dim(places[..., None], 0), values
+    # take_along_dim would fix the size of the batch in an export.
+    return points.gather(0, places[..., None].expand(count, *points.shape[1:])), values

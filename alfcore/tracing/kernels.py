@@ -11,6 +11,8 @@ import tempfile
 from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 
+import filelock
+
 _FLAGS = [
     "-std=c++17",
     "-O2",
@@ -54,7 +56,13 @@ def _load(source: str, flag: str, cache: Path) -> ctypes.CDLL:
     with contextlib.suppress(OSError):
         return ctypes.CDLL(str(path))
     cache.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(dir=cache) as folder:  # other processes may build it too
+    # Runs that start side by side want the same library. One builds it, and the others wait.
+    with (
+        filelock.FileLock(path.with_suffix(".lock")),
+        tempfile.TemporaryDirectory(dir=cache) as folder,
+    ):
+        with contextlib.suppress(OSError):
+            return ctypes.CDLL(str(path))
         _run([*arguments, "-o", str(draft := Path(folder, path.name)), "-x", "c++", "-"], source)
         draft.replace(path)
     return ctypes.CDLL(str(path))

@@ -3,7 +3,7 @@
 from alfcore.tracing import CompileWarning, compile_model
 from alfcore.training.acting.collector import Collector
 from alfcore.training.acting.evaluation import Evaluation, evaluate
-from alfcore.training.acting.policy import Policy
+from alfcore.training.acting.policy import Decision, Policy
 from alfcore.training.acting.recording import record
 from alfcore.training.choosing.choice import auto
 from alfcore.training.deployment.deploying import load_policy, play
@@ -22,6 +22,7 @@ from alfcore.training.saving.saved import SavedRun, load_run
 __all__ = [
     "Collector",
     "CompileWarning",
+    "Decision",
     "Evaluation",
     "HealthWarning",
     "Learner",

@@ -56,7 +56,7 @@ def read_metrics(path: Path) -> list[dict[str, float]]:
     return records
 
 
-def _expendable(name: str) -> Callable[[Opener[P]], Opener[P]]:
+def expendable(name: str, errors: type[Exception] = OSError) -> Callable[[Opener[P]], Opener[P]]:
     """For a reporter that only shows the metrics: if it cannot write, the run goes on without."""
 
     def decorate(opener: Opener[P]) -> Opener[P]:
@@ -69,7 +69,7 @@ def _expendable(name: str) -> Callable[[Opener[P]], Opener[P]]:
                 nonlocal has_failed
                 try:
                     return action(*arguments)
-                except OSError as error:
+                except errors as error:
                     if not has_failed:
                         message = f"Cannot write {name}, so training goes on without: {error}"
                         warnings.warn(message, stacklevel=1)
@@ -86,7 +86,7 @@ def _expendable(name: str) -> Callable[[Opener[P]], Opener[P]]:
     return decorate
 
 
-@_expendable("TensorBoard's events")
+@expendable("TensorBoard's events")
 @contextmanager
 def tensorboard_writer(folder: Path, steps: int) -> Iterator[Reporter]:
     """Writes each metric as a scalar. What the folder holds from after `steps` is hidden."""
@@ -112,7 +112,7 @@ def tensorboard_writer(folder: Path, steps: int) -> Iterator[Reporter]:
         yield write
 
 
-@_expendable("the progress")
+@expendable("the progress")
 @contextmanager
 def progress_display(total: int, start: int = 0) -> Iterator[Reporter]:
     """A bar on a terminal, and else about twenty plain lines. Both go to standard error."""

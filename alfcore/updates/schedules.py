@@ -79,6 +79,14 @@ class ExponentialSchedule(Ramp):
         return self.start * math.pow(self.end / self.start, self._share(progress))
 
 
+SCHEDULES: dict[str, type[Ramp]] = {
+    "linear": LinearSchedule,
+    "cosine": CosineSchedule,
+    "exponential": ExponentialSchedule,
+}
+"""By their names in a flag or a config file."""
+
+
 class Dial(nn.Module):
     """The current value of a scheduled option, in a buffer."""
 

@@ -1,7 +1,7 @@
 """What the on-policy algorithms share: a policy, a value function, and advantages."""
 
 import abc
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 from torch import Tensor
 
@@ -65,6 +65,11 @@ class ActorCritic(CriticOptions, Neural):
 
     A subclass defines `policy_loss`, and may extend `loss`.
     """
+
+    search_space: ClassVar = {
+        "gae_lambda": [0.8, 0.9, 0.95, 0.98],
+        "entropy_weight": [0.0, 0.002, 0.02],
+    }
 
     gae_lambda: Fraction = 0.95
     """The lambda of generalised advantage estimation: from more bias (0) to more variance (1)."""

@@ -76,6 +76,10 @@ class Algorithm(Declared):
     """Whether it never reads a reward, so that it can learn from the records of any game."""
     learns_from: ClassVar[Literal["environment", "data", "both"]] = "environment"
     """With "data" it trains offline by default. With "both" it compares data and own experience."""
+    search_space: ClassVar[dict[str, Any]] = {
+        "learning_rate": {"low": 1e-4, "high": 1e-2, "log": True}
+    }
+    """What `tune` tries for the options that this class declares: a list of choices, or a range."""
     skipped_checks: ClassVar[set[str]] = set()
     """Checks of `testing.check_algorithm` that do not apply to the method."""
 

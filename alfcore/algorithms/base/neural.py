@@ -1,7 +1,7 @@
 """What the algorithms with networks share: their options, and how they read a step."""
 
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import Any, ClassVar
 
 from torch import nn
 from typing_extensions import override
@@ -31,6 +31,8 @@ class Neural(Algorithm):
     `EncodingNetwork(self.percept_spec, **self.encoder_options())`, and calls that network on
     `self.percept(time_step)`.
     """
+
+    search_space: ClassVar = {"gamma": [0.9, 0.95, 0.98, 0.99, 0.995]}
 
     gamma: Fraction = 0.99
     """The discount factor."""

@@ -28,6 +28,8 @@ class OffPolicy(Replaying, ValueBased):
 
     only_for_training: ClassVar = {*Replaying.only_for_training, "hindsight"}
 
+    search_space: ClassVar = {"target_rate": [0.005, 0.02, 0.05]}
+
     target_rate: Rate | None = 0.005
     """How far a target network moves towards the trained one at each move. 1 is a hard copy, and
     with None there is no target network."""

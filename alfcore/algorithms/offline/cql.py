@@ -28,6 +28,8 @@ class CQL(SAC):
 
     learns_from: ClassVar = "data"
 
+    search_space: ClassVar = {"conservatism": {"low": 0.1, "high": 10.0, "log": True}}
+
     hidden_sizes: Sequence[Count] = (128, 128)
     conservatism: NonNegative = 1.0
     """The weight of the gap between a soft maximum of Q and the recorded action's Q. It suits

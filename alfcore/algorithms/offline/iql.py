@@ -22,6 +22,8 @@ class IQL(QActorCritic):
 
     learns_from: ClassVar = "data"
 
+    search_space: ClassVar = {"expectile": [0.7, 0.8, 0.9], "advantage_weight": [1.0, 3.0, 10.0]}
+
     hidden_sizes: Sequence[Count] = (128, 128)
     heads: Heads = "normal"
     """The distribution of continuous actions. From Python, also heads by action path."""

@@ -33,6 +33,8 @@ class ReBRAC(TD3):
 
     learns_from: ClassVar = "data"
 
+    search_space: ClassVar = {"actor_penalty": {"low": 0.01, "high": 2.0, "log": True}, "noise": []}
+
     hidden_sizes: Sequence[Count] = (128, 128)
     critic_backbone: Backbone | None = MLP(norm="layer")
     interleave: bool = True

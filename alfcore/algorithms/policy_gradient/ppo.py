@@ -35,6 +35,8 @@ class PPO(SoftReturnOptions, RolloutOptions, ActorCritic):
 
     earlier_defaults: ClassVar = {1: {"barrier": 0.0, "gae_lambda": 0.95}}
 
+    search_space: ClassVar = {"clip": [0.1, 0.2, 0.3]}
+
     # Once a task is solved, a lower lambda lets the critic's errors lead the policy astray.
     gae_lambda: Fraction = 0.98
     learning_rate: Scheduled = Scheduled(LinearSchedule(1e-3))

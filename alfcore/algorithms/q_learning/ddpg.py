@@ -1,5 +1,7 @@
 """Deterministic policy gradients: DDPG (Lillicrap et al. 2016) and TD3 (Fujimoto et al. 2018)."""
 
+from typing import ClassVar
+
 import torch
 from torch import Tensor
 from typing_extensions import override
@@ -24,6 +26,8 @@ class DDPG(ActorOptions, QActorCritic):
 
     It is off-policy, and takes continuous actions with finite bounds.
     """
+
+    search_space: ClassVar = {"noise": [0.05, 0.1, 0.3]}
 
     critics: Count = 1
     noise: Scheduled = Scheduled(0.1)

@@ -36,6 +36,8 @@ class SAC(ActorOptions, QActorCritic):
 
     renamed_weights: ClassVar = {"log_temperature": "learned_temperature.log_value"}
 
+    search_space: ClassVar = {"continuous_entropy": [-2.0, -1.0, -0.5]}
+
     temperature: Positive = 0.2
     """The weight of the entropy at the start. Continuous and discrete leaves have one each."""
     learn_temperature: bool = True

@@ -1,7 +1,7 @@
 """Options that several algorithms share. A group has no behaviour."""
 
 from collections.abc import Callable, Mapping
-from typing import Any, Literal, TypeAlias
+from typing import Any, ClassVar, Literal, TypeAlias
 
 from alfcore.environments import FunctionalEnvironment
 from alfcore.models.world_model import Kind
@@ -16,6 +16,12 @@ Rules: TypeAlias = str | FunctionalEnvironment | Callable[[], Any] | None
 
 class RolloutOptions(OptionGroup):
     """The options of training on each rollout for some epochs, in minibatches."""
+
+    search_space: ClassVar[dict[str, Any]] = {
+        "unroll_length": [32, 128, 512],
+        "epochs": [4, 10, 20],
+        "batch_size": [64, 256],
+    }
 
     unroll_length: Count | None = None
     """Steps of each environment in a rollout. None means 128, or 1,024 over all if that is more."""
@@ -37,6 +43,8 @@ class SoftReturnOptions(OptionGroup):
 
 class BatchOptions(OptionGroup):
     """The options that say how large and how frequent the replayed minibatches are."""
+
+    search_space: ClassVar[dict[str, Any]] = {"batch_size": [64, 128, 256]}
 
     batch_size: Count = 256
     """Transitions in a minibatch."""
@@ -74,6 +82,8 @@ class WindowOptions(OptionGroup):
 
 class ReplayOptions(BatchOptions, BufferOptions, WindowOptions):
     """All options of learning from a replay buffer."""
+
+    search_space: ClassVar = {"n_step": [1, 3, 5]}
 
     n_step: Count = 1
     """How many rewards a target adds up before it bootstraps."""

@@ -19,9 +19,9 @@ from alfcore.training.learning.annotating import act_along
 
 _LABELLED_STEPS, _BATCH_STEPS, _WINDOW = 16_384, 256, 32
 _LEARNING_RATE = 3e-3
-_SPREAD = 0.7
-"""Of the student's continuous actions, in half ranges. With less, a new critic cannot tell the
-good ones from the bad, and misleads the actor."""
+_SPREAD, _SQUASHED_SPREAD = 0.7, 1.5
+"""Of the student's continuous actions: in half ranges, and before tanh. With less, a new critic
+cannot tell the good actions from the bad, and misleads the actor."""
 _FURTHEST = 0.9
 """Of a squashed action from the middle, in half ranges. Nearer to a bound, noise would vanish."""
 _SPREAD_WEIGHT, _SMOOTHING = 0.01, 0.05
@@ -127,6 +127,6 @@ def _imitation_loss(spec: TensorSpec, policy: Any, action: Tensor) -> Tensor:
             action = middle + radius * ((action - middle) / radius).clamp(-_FURTHEST, _FURTHEST)
     error: Tensor = ((get_mode(policy) - action) / radius).square()
     if isinstance(policy, DiagonalNormal | SquashedNormal):
-        scale = policy.scale / radius if isinstance(policy, DiagonalNormal) else policy.scale
-        error = error + _SPREAD_WEIGHT * (scale.log() - math.log(_SPREAD)).square()
+        wanted = _SPREAD * radius if isinstance(policy, DiagonalNormal) else _SQUASHED_SPREAD
+        error = error + _SPREAD_WEIGHT * (policy.scale / wanted).log().square()
     return error.reshape(*policy.batch_shape, -1).sum(-1)

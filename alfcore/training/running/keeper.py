@@ -4,18 +4,18 @@ import contextlib
 import math
 import time
 import warnings
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from typing import Any, Self
 
 from alfcore.options import suggest
 from alfcore.storage import UnreadableFileError
 from alfcore.storage.forms import explaining_misfit
-from alfcore.training import reporting
+from alfcore.training import reporting, trackers
 from alfcore.training.ranks import Ranks
 from alfcore.training.running.restoring import checkpoint_of, restore, weights_of
 from alfcore.training.running.run import Run
-from alfcore.training.saving.config import make_config
+from alfcore.training.saving.config import entries, make_config
 from alfcore.training.saving.directory import RunDirectory
 from alfcore.training.saving.saved import SavedRun
 from alfcore.training.saving.settings import TrainConfig, Which
@@ -96,12 +96,12 @@ class Checkpointer:
         self._deadline = time.monotonic() + options.checkpoint_seconds
         if self._saved:
             self._take_up(self._saved)
+            self._config["origin"] = self._saved.config.get("origin", {})
         self._ranks.gather(None)  # all have read before rank 0 writes
         if run.is_done:
             return self._report
-        if options.tensorboard and not run.rank:
-            writer = reporting.tensorboard_writer(self._directory.path / "tensorboard", run.steps)
-            self._writers.append(self._stack.enter_context(writer))
+        if not run.rank:
+            self._writers += map(self._stack.enter_context, self._trackers())
         if not self._saved:
             self._stack.callback(self._clear_if_unused)
             self.save()
@@ -139,6 +139,16 @@ class Checkpointer:
             raise ValueError(
                 f"The ranks see different runs in {directory.name}. They must share it."
             )
+
+    def _trackers(self) -> Iterator[contextlib.AbstractContextManager[reporting.Reporter]]:
+        names, path = self._options.trackers, self._directory.path
+        settings = {k: v for k, v in entries(self._config) if not k.startswith("specs.")}
+        if self._options.tensorboard or "tensorboard" in names:
+            yield reporting.tensorboard_writer(path / "tensorboard", self._run.steps)
+        if "mlflow" in names:
+            yield trackers.mlflow_writer(path, settings)
+        if "wandb" in names:
+            yield trackers.wandb_writer(path, settings)
 
     def _take_up(self, saved: SavedRun) -> None:
         run = self._run

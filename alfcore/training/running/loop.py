@@ -36,6 +36,7 @@ from alfcore.training.running.continuing import continued
 from alfcore.training.running.keeper import Checkpointer
 from alfcore.training.running.run import Run
 from alfcore.training.saving.settings import TrainConfig, Which
+from alfcore.training.trackers import Tracker
 from alfcore.updates import set_progress
 
 
@@ -61,6 +62,7 @@ def train(
     debug: bool = False,
     progress: bool = True,
     tensorboard: bool = False,
+    trackers: Sequence[Tracker] = (),
     log_every: Count = 1000,
     eval_every: Count | None = None,
     eval_episodes: Count = 10,
@@ -104,6 +106,7 @@ def train(
             source.
         progress: Show a progress bar, or plain lines when not on a terminal.
         tensorboard: Also write the metrics for TensorBoard, in run_dir.
+        trackers: Also send the config and the metrics to these. One that fails stops no run.
         log_every: Steps between records of the metrics.
         eval_every: Steps between evaluations, on a separate environment.
         eval_episodes: Episodes in each evaluation.

@@ -20,6 +20,8 @@ _HARMLESS = (
     "run.data",
     "run.init_from",
     "parent",
+    "origin.",
+    "run.trackers",
     "environment.seed",
     "environment.worker_timeout",
     "specs.",

@@ -23,6 +23,7 @@ from alfcore.nest.structure import join_path
 from alfcore.options import options_of, shared_options
 from alfcore.specs import spec_to_json
 from alfcore.storage.files import VERSION
+from alfcore.training.saving.origin import origin
 from alfcore.training.saving.references import describe
 from alfcore.training.saving.settings import TrainConfig
 from alfcore.updates.schedules import dials_of
@@ -36,7 +37,7 @@ _SAVED = (
     "tensorboard log_every eval_every eval_episodes checkpoint_every checkpoint_seconds "
     "save_replay best_by best_is rank_timeout"
 )
-_SAVED_IF_SET = ("eval_shares_env", "autocast")
+_SAVED_IF_SET = ("eval_shares_env", "autocast", "trackers")
 
 
 def make_config(
@@ -45,8 +46,10 @@ def make_config(
     """From the arguments of `train`, the dataset that they name, and the name of a parent."""
     algorithm, kind = options.algorithm, type(options.algorithm)
     run = {name: getattr(options, name) for name in _SAVED.split()}
-    run |= {name: True for name in _SAVED_IF_SET if getattr(options, name)}
-    run["callbacks"] = list(map(_name, options.callbacks))
+    run |= {name: getattr(options, name) for name in _SAVED_IF_SET if getattr(options, name)}
+    # An experiment follows its runs with a callback, and they resume alone without it.
+    own_callbacks = (x for x in options.callbacks if not type(x).__module__.startswith("alfcore."))
+    run["callbacks"] = list(map(_name, own_callbacks))
     if options.catch_up_steps is not None:
         run["catch_up_steps"] = options.catch_up_steps
     if isinstance(options.init_from, str | PathLike):
@@ -73,6 +76,7 @@ def make_config(
         **({"action_repeat": repeat} if (repeat := action_repeat_of(options.env)) > 1 else {}),
         "data": dataset and f"{dataset} ({dataset.fingerprint})",
         "run": describe(run) | {"eval_env": options.eval_env and _describe_env(options.eval_env)},
+        "origin": origin(),
         "machine": {"threads": torch.get_num_threads(), "ranks": ranks},
         "versions": {"python": platform.python_version()} | {p: version(p) for p in _PACKAGES},
         "specs": {

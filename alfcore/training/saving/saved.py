@@ -6,6 +6,7 @@ import re
 import warnings
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+from functools import partial
 from os import PathLike
 from pathlib import Path
 from typing import Any
@@ -142,8 +143,9 @@ class SavedRun:
             # What the caller replaces need not be built, nor trusted.
             replaced = {"env": None} if "env" in changes else {}
             recipe = rebuild(document | replaced, self._allow_import)
-            recipe["env"] = map_sources(self._vetted, recipe["env"])
-            recipe["wrappers"] = tuple(map(self._vetted, recipe["wrappers"]))
+            vetted = partial(vetted_source, self._allow_import)
+            recipe["env"] = map_sources(vetted, recipe["env"])
+            recipe["wrappers"] = tuple(map(vetted, recipe["wrappers"]))
             env_kwargs = merge_kwargs(recipe["env_kwargs"], given := changes.get("env_kwargs"))
         changed = set(given if isinstance(given, Mapping) else ()) - {"render_mode"}
         if changed and self.config["options"].get("model"):
@@ -172,22 +174,6 @@ class SavedRun:
         for name, document in self.config.get("assigned", {}).items():
             dials[name].assign(rebuild(document, self._allow_import))
 
-    def _vetted(self, source: Any) -> Any:
-        """`make_env` and Gymnasium both import what stands before a colon."""
-        if isinstance(source, str) and imports_by_argument(source) and not self._allow_import:
-            raise NeedsCodeError(f"{source} imports the module that its arguments name", True)
-        if not isinstance(source, str) or ":" not in source:
-            return source
-        import_suite(source)  # these few packages are trusted as Gymnasium is
-        module, _, name = source.partition(":")
-        if self._allow_import:
-            importlib.import_module(module)
-        if ":" not in name and name in gymnasium.registry:
-            return name
-        if self._allow_import and re.search(r"-v\d+$", name):
-            raise NeedsCodeError(f"importing {module} does not register {name}", False)
-        return source if self._allow_import else import_trusted(source, False)
-
     @contextmanager
     def explaining(self, argument: str) -> Iterator[None]:
         try:
@@ -197,6 +183,23 @@ class SavedRun:
             error.argument = argument
             error.args = (f"Cannot build the {argument} of {self._source}: {error.args[0]}.",)
             raise
+
+
+def vetted_source(allow_import: bool, source: Any) -> Any:
+    """`make_env` and Gymnasium both import what stands before a colon."""
+    if isinstance(source, str) and imports_by_argument(source) and not allow_import:
+        raise NeedsCodeError(f"{source} imports the module that its arguments name", True)
+    if not isinstance(source, str) or ":" not in source:
+        return source
+    import_suite(source)  # these few packages are trusted as Gymnasium is
+    module, _, name = source.partition(":")
+    if allow_import:
+        importlib.import_module(module)
+    if ":" not in name and name in gymnasium.registry:
+        return name
+    if allow_import and re.search(r"-v\d+$", name):
+        raise NeedsCodeError(f"importing {module} does not register {name}", False)
+    return source if allow_import else import_trusted(source, False)
 
 
 def _shapes(weights: dict[str, Any]) -> dict[str, tuple[int, ...]]:

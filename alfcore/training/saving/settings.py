@@ -10,6 +10,7 @@ import torch
 from alfcore.algorithms import Algorithm
 from alfcore.data import Dataset
 from alfcore.environments import AlfEnvironment
+from alfcore.extras import require
 from alfcore.training.checks import require_acting
 from alfcore.updates.schedules import dials_of
 
@@ -40,6 +41,7 @@ class TrainConfig:
     debug: bool
     progress: bool
     tensorboard: bool
+    trackers: Sequence[str]
     log_every: int
     eval_every: int | None
     eval_episodes: int
@@ -65,6 +67,8 @@ class TrainConfig:
             self.require_same_start(is_new=True, has_parent=False)
         self._check_run_dir()
         self._check_evaluation()
+        for tracker in self.trackers:  # one that is not installed has not failed, and is an error
+            require(tracker, tracker)
         if self.schedule_steps:
             for dial in dials_of(self.algorithm).values():
                 dial.require_valid_until(min((self.steps - 1) / self.schedule_steps, 1.0))
@@ -83,6 +87,7 @@ class TrainConfig:
         needs = {
             "resume": resumes_from_disk,
             "tensorboard": self.tensorboard,
+            "trackers": self.trackers,
             "checkpoint_every": self.checkpoint_every,
             "best_by": self.best_by,
         }

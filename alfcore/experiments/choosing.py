@@ -1,4 +1,4 @@
-"""What `alfcore train auto` adds to `alfcore train`: its flags, and the number of environments."""
+"""What a setting adds to `auto`: the options that it takes, and the number of environments."""
 
 import dataclasses
 from collections.abc import Mapping
@@ -27,7 +27,7 @@ def make_chosen_env(
 
     `settings`, `run` and `options` are the arguments of `make_env`, `train` and the algorithm.
     """
-    workers = settings["workers"]
+    workers = settings.get("workers", 0)
     env = make_env(source, **{**settings, "num_envs": 1, "workers": 0})
     try:
         task = task_of(env, run["steps"], run["data"], run["device"], run["init_from"])

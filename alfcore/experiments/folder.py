@@ -1,0 +1,73 @@
+"""The folder of a grid or a study, and the plan in it from which that can be resumed."""
+
+import contextlib
+import json
+from collections.abc import Iterator
+from os import PathLike
+from pathlib import Path
+from typing import Any, Literal
+
+import filelock
+
+from alfcore.storage import UnreadableFileError, files
+from alfcore.storage.forms import explaining_misfit
+from alfcore.training.saving.config import differences
+from alfcore.training.saving.directory import RunDirectory
+from alfcore.training.saving.references import NeedsCodeError
+
+PLAN = "experiment.json"
+Kind = Literal["grid", "study"]
+
+
+def kind_of(path: str | PathLike[str]) -> Kind | None:
+    """What the folder holds, if that is an experiment."""
+    return _read(path)["kind"] if (RunDirectory(path).path / PLAN).is_file() else None
+
+
+@contextlib.contextmanager
+def holding(path: str | PathLike[str], kind: Kind, plan: dict[str, Any]) -> Iterator[Path]:
+    """Lock the folder and write the plan. One that holds another experiment is refused."""
+    directory = RunDirectory(path)
+    if directory.has_checkpoint:
+        raise FileExistsError(f"run_dir {directory.name!r} holds a single run. Choose another.")
+    directory.path.mkdir(parents=True, exist_ok=True)
+    try:
+        lock = filelock.FileLock(directory.path / ".lock").acquire(1)
+    except filelock.Timeout:
+        raise FileExistsError(f"Another process is using run_dir {directory.name!r}.") from None
+    with lock:
+        plan = json.loads(json.dumps({"format": files.VERSION, "kind": kind} | plan))
+        changed = differences(_read(path), plan) if kind_of(path) else {}
+        for name, (was, now) in changed.items():
+            if name not in ("seeds", "trials") and ".run_options." not in name:
+                raise FileExistsError(
+                    f"run_dir {directory.name!r} holds another experiment: its {name} is {was}, "
+                    f"and not {now}. Choose another."
+                )
+        files.write(directory.path / PLAN, f"{json.dumps(plan, indent=2)}\n".encode())
+        yield directory.path
+
+
+@contextlib.contextmanager
+def reading(path: str | PathLike[str], kind: Kind) -> Iterator[dict[str, Any]]:
+    """The plan, for a block that rebuilds what it describes."""
+    if kind_of(path) != kind:
+        raise FileNotFoundError(f"There is no {kind} in {str(path)!r}.")
+    try:
+        with explaining_misfit(repr(str(path))):
+            yield _read(path)
+    except NeedsCodeError as error:
+        error.args = (f"Cannot resume {str(path)!r}: {error.args[0]}.",)
+        error.add_note("Run the program that started it again, which finishes what is unfinished.")
+        raise
+
+
+def _read(path: str | PathLike[str]) -> dict[str, Any]:
+    file = RunDirectory(path).path / PLAN
+    try:
+        plan: dict[str, Any] = json.loads(files.read_at_most(file, files.MAX_HEADER_BYTES))
+        if plan["kind"] in ("grid", "study") and plan["format"] <= files.VERSION:
+            return plan
+    except (ValueError, KeyError, TypeError, RecursionError) as error:
+        raise UnreadableFileError(f"{file} is no plan of an experiment: {error!r}") from None
+    raise UnreadableFileError(f"{file} is from a later release of alfcore.")
