@@ -81,7 +81,9 @@ def learners(monkeypatch, tmp_path):
     monkeypatch.setattr(tuning, "_FRESH_SEEDS", 1)
     monkeypatch.setattr(loop, "run_training", run_briefly)
     monkeypatch.setattr(alfcore.training, "Learner", make_learner)
-    monkeypatch.setattr(alfcore, "evaluate", lambda agent, env, episodes=2, **rest: evaluate(agent, env, 2, **rest))
+    monkeypatch.setattr(
+        alfcore, "evaluate", lambda agent, env, episodes=2, **rest: evaluate(agent, env, 2, **rest)
+    )
     return made
 
 

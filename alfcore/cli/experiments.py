@@ -37,6 +37,11 @@ class StudyOptions(JobOptions):
     """A TOML file that changes the search space, as in gamma = [0.9, 0.99]."""
 
 
+class ResumeOptions(JobOptions):
+    trials: Count | None = None
+    """A new total, for a study."""
+
+
 class FormatOptions:
     json: bool = False
     """Print one JSON object in place of the table."""
@@ -67,9 +72,11 @@ def resume(run_dir: str, changes: dict[str, Any]) -> int:
     if changes.pop("checkpoint") != "latest":
         raise ValueError("--checkpoint is for a single run. Name that run's own directory.")
     if folder.kind_of(run_dir) == "grid":
+        if changes.pop("trials"):
+            raise ValueError("--trials is for a study, but this is a grid.")
         return _report(experiments.resume_grid(run_dir, **changes))
     given = [name for name, value in changes.items() if value is not None]
-    if others := [name for name in given if name not in ("jobs", "allow_import")]:
+    if others := [name for name in given if name not in ("jobs", "trials", "allow_import")]:
         raise ValueError(f"A study keeps its {others[0]}, so that its trials can be compared.")
     print(experiments.resume_study(run_dir, **{name: changes[name] for name in given}))
     return 0

@@ -50,7 +50,7 @@ def resume(arguments: Sequence[str]) -> int:
         arguments,
         run_dir=_RUN,
         options=flag_group(training.resume, ["run_dir", *kept], {"steps": None}),
-        grid=flag_group(experiments.JobOptions),
+        grid=flag_group(experiments.ResumeOptions),
     )
     given = {*given_flags(arguments), *own}
     changes = {name: value for name, value in vars(flags.options).items() if name in given}

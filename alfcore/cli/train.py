@@ -18,6 +18,8 @@ def main(arguments: Sequence[str]) -> int:
     setting, grid = parse_setting("train", arguments, GridOptions)
     if not (setting.env or setting.of_run("data") or "env" in (grid.vary or {})):
         raise ValueError(f"Name an environment after {arguments[0]}, or a dataset with --data.")
+    if "algorithm" in (grid.vary or {}):  # each then has its own defaults
+        setting, _ = parse_setting("train", arguments, GridOptions, only_given=True)
     if grid.seeds or grid.vary:
         return train_grid(setting, grid)
     with contextlib.ExitStack() as stack:

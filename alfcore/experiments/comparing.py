@@ -152,10 +152,13 @@ def compare(
             runs.append(SavedCurves(path))
         except (ValueError, OSError) as error:
             left_out[str(path)] = str(error)
-    metric = metric or usual_metric([run for run in runs if run.history])
+    if metric is None:  # a loss, which plot would take, ranks nothing
+        evaluated = usual_metric([run for run in runs if run.history]) == "eval/return"
+        metric = "eval/return" if evaluated else "episode/return"
     curves = {}
     for run in runs:
         try:
+            run.require_finite_end(metric)
             curves[run] = {axis: run.curve(axis, metric) for axis in ("steps", "seconds")}
         except ValueError as error:
             left_out[run.name] = str(error)

@@ -12,11 +12,15 @@ import filelock
 from alfcore.storage import UnreadableFileError, files
 from alfcore.storage.forms import explaining_misfit
 from alfcore.training.saving.config import differences
-from alfcore.training.saving.directory import RunDirectory
+from alfcore.training.saving.directory import PLAN, RunDirectory
 from alfcore.training.saving.references import NeedsCodeError
 
-PLAN = "experiment.json"
 Kind = Literal["grid", "study"]
+_HARMLESS = (
+    "steps schedule_steps progress tensorboard trackers log_every checkpoint_every "
+    "checkpoint_seconds save_replay allow_import compile debug device threads rank_timeout"
+)
+"""The options of `train` that may change from one call to the next."""
 
 
 def kind_of(path: str | PathLike[str]) -> Kind | None:
@@ -37,13 +41,17 @@ def holding(path: str | PathLike[str], kind: Kind, plan: dict[str, Any]) -> Iter
         raise FileExistsError(f"Another process is using run_dir {directory.name!r}.") from None
     with lock:
         plan = json.loads(json.dumps({"format": files.VERSION, "kind": kind} | plan))
-        changed = differences(_read(path), plan) if kind_of(path) else {}
+        earlier = _read(path) if kind_of(path) else plan
+        changed = differences(earlier, plan)
         for name, (was, now) in changed.items():
-            if name not in ("seeds", "trials") and ".run_options." not in name:
+            is_harmless = name.partition(".run_options.")[2] in _HARMLESS.split()
+            if not (is_harmless or name in ("seeds", "trials")):
                 raise FileExistsError(
                     f"run_dir {directory.name!r} holds another experiment: its {name} is {was}, "
                     f"and not {now}. Choose another."
                 )
+        if kind == "grid":  # so that a resume still finishes the earlier ones
+            plan["seeds"] = list(dict.fromkeys([*earlier["seeds"], *plan["seeds"]]))
         files.write(directory.path / PLAN, f"{json.dumps(plan, indent=2)}\n".encode())
         yield directory.path
 

@@ -109,8 +109,7 @@ def run_grid(
     )
     if not seeds or len(set(seeds)) < len(seeds):
         raise ValueError(f"seeds must differ, and be at least one, but are {list(seeds)}.")
-    for setting in variants.values():
-        setting.require_valid()
+    variants = {name: setting.for_a_plan() for name, setting in variants.items()}
     described = {name: setting.to_json() for name, setting in variants.items()}
     total = len(seeds) * sum(setting.of_run("steps") for setting in variants.values())
     shows_progress = all(setting.of_run("progress") for setting in variants.values())

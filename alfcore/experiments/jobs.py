@@ -1,4 +1,4 @@
-"""Runs side by side, each in a process of its own, so that one cannot take the others down."""
+"""Runs side by side, in worker processes, so that one cannot take the others down."""
 
 import contextlib
 import json
@@ -16,7 +16,9 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import cloudpickle
+import gymnasium
 
+from alfcore import nest
 from alfcore.experiments.setting import Setting
 from alfcore.experiments.worker import LOG, RESULT
 from alfcore.training import reporting
@@ -66,7 +68,9 @@ class Pool:
         self._size, self._report = size or cores or 1, report
         self._threads = max((cores or 1) // self._size, 1)
         self._lock, self._is_ending = threading.RLock(), False
-        self._processes: set[subprocess.Popen[bytes]] = set()
+        self._processes: dict[subprocess.Popen[bytes], int | None] = {}
+        """Those that are running, each with the signal that it has been sent."""
+        self._idle: list[subprocess.Popen[bytes]] = []
         self._steps: dict[Path, float] = {}
         self._warnings: set[str] = set()
 
@@ -105,45 +109,63 @@ class Pool:
     def _end(self, number: int) -> None:
         with self._lock:
             self._is_ending = True
-            for process in self._processes:
-                process.send_signal(number)
+            for process, last_signal in self._processes.items():
+                if last_signal != number:  # a repeat could cut its cleaning up short
+                    process.send_signal(number)
+                    self._processes[process] = number
 
     def _run_in_process(self, job: Job) -> Outcome:
         start = pickle.dumps((sys.path, sys.orig_argv, job.folder, self._threads))
-        start += cloudpickle.dumps(job.setting)
+        # The caller's script may have registered the environment's id.
+        ids = [source for source in nest.flatten(job.setting.env) if isinstance(source, str)]
+        specs = [gymnasium.registry[name] for name in ids if name in gymnasium.registry]
+        start += cloudpickle.dumps((job.setting, specs))
         job.folder.mkdir(parents=True, exist_ok=True)
-        error = None
-        with self._started(job.folder / LOG) as process:
-            incoming: Any = process.stdout
-            outgoing: Any = process.stdin
+        process, kind, error = self._free_worker(job.folder / LOG), None, None
+        incoming: Any = process.stdout
+        outgoing: Any = process.stdin
+        try:
             with contextlib.suppress(OSError, EOFError, pickle.UnpicklingError):
                 answer = start
                 while outgoing.write(answer):
                     outgoing.flush()
+                    if kind == "done":
+                        break
                     kind, content = pickle.load(incoming)
                     error = content if kind == "error" else error
                     answer = pickle.dumps(self._answer(job, kind, content))
+        finally:
+            if kind == "done":
+                self._idle.append(process)
+            else:
+                self._dismiss(process)
         status = f"Its process ended with status {process.returncode}."
         failure = Outcome(job.folder, int(self._steps.get(job.folder, 0)), error=error or status)
         return job.earlier_outcome() or failure
 
-    @contextlib.contextmanager
-    def _started(self, log: Path) -> Iterator[subprocess.Popen[bytes]]:
-        pipes: Any = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
-        with log.open("ab") as file:
+    def _free_worker(self, log: Path) -> subprocess.Popen[bytes]:
+        with self._lock, log.open("ab") as file:
+            if self._idle:
+                return self._idle.pop()
+            pipes: Any = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": file}
             # Apart from the terminal's signals, so that Ctrl-C reaches it only through `_end`.
             process = subprocess.Popen(
-                [sys.executable, "-c", _PROGRAM], **pipes, stderr=file, start_new_session=True
+                [sys.executable, "-c", _PROGRAM], **pipes, start_new_session=True
             )
+            self._processes[process] = None
+            return process
+
+    def _dismiss(self, process: subprocess.Popen[bytes]) -> None:
+        with contextlib.suppress(BrokenPipeError), process:  # which closes its pipes
+            pass
+        process.wait()
         with self._lock:
-            self._processes.add(process)
-        try:
-            with contextlib.suppress(BrokenPipeError), process:
-                yield process
-        finally:
-            process.wait()
-            with self._lock:
-                self._processes.discard(process)
+            del self._processes[process]
+
+    def close(self) -> None:
+        with ThreadPoolExecutor(self._size) as threads:  # as each takes a while to end
+            list(threads.map(self._dismiss, self._idle))
+        self._idle.clear()
 
     def _answer(self, job: Job, kind: str, content: Any) -> bool:
         with self._lock:
@@ -163,5 +185,6 @@ class Pool:
 @contextlib.contextmanager
 def pool_for(total_steps: int, size: int | None, shows_progress: bool) -> Iterator[Pool]:
     silent = contextlib.nullcontext(lambda _: None)
-    with reporting.progress_display(total_steps) if shows_progress else silent as report:
-        yield Pool(size, report)
+    display = reporting.progress_display(total_steps) if shows_progress else silent
+    with display as report, contextlib.closing(Pool(size, report)) as pool:
+        yield pool

@@ -5,12 +5,15 @@ import dataclasses
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from functools import partial
+from os import PathLike
+from pathlib import Path
 from typing import Any, Self
 
 from alfcore.algorithms import Agent, Algorithm, Part, RewardPart
 from alfcore.algorithms.composed.agent import ROLES
 from alfcore.algorithms.naming import built_in, is_algorithm
 from alfcore.data import Dataset
+from alfcore.data.datasets.minari_format import PREFIX
 from alfcore.environments import AlfEnvironment, FunctionalEnvironment, make_env
 from alfcore.environments.blueprint import map_sources
 from alfcore.environments.functional import FunctionalBatch
@@ -104,12 +107,22 @@ class Setting:
             map_sources(partial(vetted_source, allow_import), sources)
         return setting.with_options(allow_import=allow_import)
 
-    def require_valid(self) -> None:
-        """Refuse a bad value now, and not once in each run."""
+    def for_a_plan(self) -> Self:
+        """With absolute paths. A bad option is refused now, and not once in each run."""
         for group, known in self.known_options().items():
             for name, value in getattr(self, group).items():
-                if name in known and (self.kind or group != "options"):
+                if name not in known:
+                    owner = self.kind.__name__ if self.kind else "auto"
+                    raise TypeError(f"{owner} has no option {name!r}. {suggest(name, known)}")
+                if self.kind or group != "options":
                     check_option(name, value, known[name].annotation)
+        paths = {
+            name: str(Path(path).expanduser().absolute())
+            for name in ("data", "init_from")
+            if isinstance(path := self.of_run(name), str | PathLike)
+            and not str(path).startswith(PREFIX)
+        }
+        return self.with_options(**paths)
 
     def chosen(self) -> Self:
         """With what `auto` chooses written out."""

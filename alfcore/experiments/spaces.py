@@ -14,6 +14,15 @@ from alfcore.updates.schedules import SCHEDULES, Ramp
 Space = dict[str, Any]
 """By option, a list of choices, or a table of `low`, `high` and perhaps `log`."""
 
+_SHAPING_A_RUN = (
+    "data",
+    "offline_steps",
+    "init_from",
+    "catch_up_steps",
+    "schedule_steps",
+    "autocast",
+)
+
 
 def space_of(setting: Setting, fixed: Collection[str], changes: Mapping[str, Any]) -> Space:
     """The ranges that the algorithm declares for the options left open, with `changes` made."""
@@ -67,7 +76,9 @@ def with_values(setting: Setting, values: Mapping[str, Any]) -> Setting:
 def as_toml(setting: Setting, heading: str) -> str:
     """The steps and the options that differ from their defaults, as `--config` takes them."""
     known, table, unwritten = _known(setting), {"steps": setting.of_run("steps")}, []
-    for name, value in (setting.env_options | setting.options).items():
+    known |= options_of(train)
+    of_run = {name: setting.of_run(name) for name in _SHAPING_A_RUN}
+    for name, value in (of_run | setting.env_options | setting.options).items():
         if name == "num_envs" or value != known[name].default:
             try:
                 table[name] = _plain(value, known[name])

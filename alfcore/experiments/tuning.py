@@ -130,8 +130,7 @@ def start_study(
     require("optuna", "tune"), require("tomli_w", "tune")
     if not setting.env:
         raise ValueError("Tuning needs an environment to evaluate in.")
-    setting.require_valid()
-    fixed, setting = list(setting.options), setting.chosen()
+    fixed, setting = list(setting.options), setting.for_a_plan().chosen()
     every = setting.of_run("eval_every") or max(setting.of_run("steps") // _EVALUATIONS, 1)
     setting = setting.with_options(eval_every=every)
     searched = space_of(setting, fixed, space or {})

@@ -1,4 +1,4 @@
-"""The process of one run. It talks to `jobs.run_in_process` over its standard input and output."""
+"""A process that makes runs. It talks to a `jobs.Pool` over its standard input and output."""
 
 import contextlib
 import json
@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import IO, Any
 
 import filelock
+import gymnasium
 import torch
 
 from alfcore.experiments.setting import Setting
@@ -66,21 +67,31 @@ def complete(setting: Setting, folder: Path, channel: Channel) -> None:
 
 
 def main() -> int:
-    # From here on, whatever the run prints goes to its log.
+    """Take one run after another, which spares the later ones the imports. An error ends it."""
     incoming, outgoing = os.fdopen(os.dup(0), "rb"), os.fdopen(os.dup(1), "wb")
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
-    os.dup2(2, 1)
     channel = Channel(incoming, outgoing)
     warnings.showwarning = channel.warn
     try:
-        sys.path[:], sys.orig_argv[:], folder, threads = pickle.load(incoming)
-        torch.set_num_threads(min(threads, torch.get_num_threads()))
-        setting = pickle.load(incoming)
-        # The worker of an experiment that was killed may still be saving this run.
-        with filelock.FileLock(folder / ".worker.lock"):
-            complete(setting, folder, channel)
+        while incoming.peek(1):
+            sys.path[:], sys.orig_argv[:], folder, threads = pickle.load(incoming)
+            _print_to(folder / LOG)
+            torch.set_num_threads(min(threads, torch.get_num_threads()))
+            setting, specs = pickle.load(incoming)
+            gymnasium.registry.update({spec.id: spec for spec in specs})
+            # The worker of an experiment that was killed may still be saving this run.
+            with filelock.FileLock(folder / ".worker.lock"):
+                complete(setting, folder, channel)
+            channel.ask("done", None)
     except Exception as error:
         traceback.print_exc()
         channel.ask("error", f"{type(error).__name__}: {error}")
         return 1
     return 0
+
+
+def _print_to(log: Path) -> None:
+    with log.open("ab") as file:
+        for stream in (sys.stdout, sys.stderr):
+            stream.flush()
+            os.dup2(file.fileno(), stream.fileno())

@@ -35,7 +35,7 @@ def test_runs_are_grouped_by_what_differs_and_ranked(runs):
     fast, slow = comparison.groups
     assert (fast.label, slow.label, comparison.notes) == ("PPO, clip=0.2", "PPO, clip=0.1", [])
     assert (fast.scores, fast.mean.value) == ({"A-v0": [3, 4, 5, 6, 7]}, 5)
-    assert fast.beats[slow.label].value == 1 - (1 + 0.5 + 0.5) / 25
+    assert fast.beats[slow.label].value == pytest.approx(1 - (1 + 0.5 + 0.5) / 25)
     assert (fast.reached, fast.steps, fast.minutes) == (4, 200, 1)
     assert (slow.reached, slow.steps, slow.minutes) == (1, None, None)
 
@@ -91,3 +91,29 @@ def test_names_stay_text_in_every_output(runs, capsys):
     assert (printed["label"], printed["iqm"]) == (name, {"value": 9, "low": None, "high": None})
     assert main(["compare", str(runs)]) == 0
     assert '=SUM(1,"2") $x^$ [red]\\x1b[2J  1' in capsys.readouterr().out
+
+
+def test_runs_that_no_config_tells_apart_are_grouped_by_their_folders(tmp_path):
+    for folder in ("before", "after"):
+        for seed in range(2):
+            fake(tmp_path / folder / str(seed), seed, [seed])
+    (tmp_path / "output.log").touch()
+    assert [len(group.run_dirs) for group in compare([tmp_path]).groups] == [2, 2]
+
+
+def test_factories_of_one_name_are_two_tasks(tmp_path):
+    fake(tmp_path / "a", 0, [1], env="maze:make"), fake(tmp_path / "b", 1, [2], env="arm:make")
+    assert compare([tmp_path]).groups[0].scores == {"arm:make": [2], "maze:make": [1]}
+
+
+@pytest.mark.parametrize(
+    ("case", "text"),
+    [
+        ({"returns": [500, None]}, "The last 'eval/return' of the run .* is nan"),
+        ({"returns": [1], "metric": "train/loss/action"}, "has no metric 'episode/return'"),
+    ],
+)
+def test_neither_a_value_before_a_nan_nor_a_loss_is_a_score(case, text, tmp_path):
+    fake(tmp_path / "a", 0, **case)
+    with pytest.raises(ValueError, match=text):
+        compare([tmp_path])

@@ -3,7 +3,7 @@
 import json
 import os
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from os import PathLike
 from pathlib import Path
 from typing import NamedTuple
@@ -22,6 +22,7 @@ Setup = tuple[tuple[str, str], ...]
 _SEEDS = ("options.seed", "environment.seed", "run.seed")
 _COMPARED: tuple[str, ...] = ("algorithm", "options.", "assigned.", "environment", "machine.ranks")
 _COMPARED += ("run.schedule_steps", "run.data", "run.offline_steps", "run.catch_up_steps")
+_COMPARED += ("run.init_from", "run.autocast")
 _TASK = ("environment.env", "environment.env_kwargs")
 
 
@@ -55,15 +56,26 @@ class SavedCurves:
         self.setup = {
             k: v for k, v in config.items() if k.startswith(_COMPARED) and k not in _SEEDS
         }
-        self.env = config.get("environment.env", "").rpartition(":")[2]
+        if parent := self.setup.get("run.init_from"):  # each seed may have its own
+            self.setup["run.init_from"] = re.sub(r"seed-\d+", "seed-*", parent)
+        source = config.get("environment.env", "")
+        self.env = source.rpartition(":")[2]
+        # An id is the same with or without its package. A factory needs its module.
+        name = self.env if re.search(r"-v\d+$", source) else source
         arguments = {k: v for k, v in self.setup.items() if k.startswith(_TASK[1])}
         given = [
             f"{k.rpartition('.')[2]}={v}" for k, v in arguments.items() if v not in ("None", "")
         ]
-        self.task = self.env + f"({', '.join(given)})" * bool(given)
+        self.task = name + f"({', '.join(given)})" * bool(given)
         self.history = read_metrics(directory.metrics)
         self.metrics = dict.fromkeys(name for record in self.history for name in record)
         self.is_finished = bool(self.history) and self.history[-1]["steps"] >= total
+
+    def require_finite_end(self, metric: str) -> None:
+        """An earlier value must not stand in for that of a run which has diverged."""
+        values = [record[metric] for record in self.history if metric in record]
+        if values and not np.isfinite(values[-1]):
+            raise ValueError(f"The last {metric!r} of the run {self.name!r} is {values[-1]}.")
 
     def curve(self, x: str, metric: str, smooth: int = 1) -> Curve:
         """Each point is the mean of `smooth` records."""
@@ -86,7 +98,7 @@ def run_directories(paths: Sequence[str | PathLike[str]]) -> list[str | PathLike
     """Each path that is a run or holds none, and the runs in the others. None comes twice."""
     found: list[str | PathLike[str]] = []
     for path in paths:
-        inside = list(_runs_in(Path(path).expanduser()))
+        inside = _runs_in(Path(path).expanduser())
         found += inside or [Path(path)]
     return list({os.path.realpath(run): run for run in found}.values())
 
@@ -106,8 +118,10 @@ def grouped(runs: Sequence[SavedCurves], across_tasks: bool) -> dict[str, list[S
         setup = tuple(
             (k, v) for k, v in run.setup.items() if not (across_tasks and k.startswith(_TASK))
         )
-        if any((x.seeds, x.task) == (run.seeds, run.task) for x in groups.get(setup, ())):
-            setup += (("run.dir", run.name),)  # it differs in something that no config shows
+        # A run that repeats a seed differs in something that no config shows, such as its code.
+        for place in (str(Path(run.name).parent), run.name):
+            if any((x.seeds, x.task) == (run.seeds, run.task) for x in groups.get(setup, ())):
+                setup = (*(entry for entry in setup if entry[0] != "run.dir"), ("run.dir", place))
         groups.setdefault(setup, []).append(run)
     titles = {
         setup: first.algorithm if across_tasks else f"{first.algorithm} {first.env}".strip()
@@ -133,10 +147,11 @@ def aligned(
     return grid, np.array([np.interp(grid, *curve) for curve in curves])
 
 
-def _runs_in(folder: Path) -> Iterator[Path]:
-    if any((folder / name).exists() for name in ("config.json", "metrics.jsonl", "output.log")):
-        yield folder
-    elif folder.is_dir():
-        inner = (path for path in folder.iterdir() if path.is_dir() and not path.is_symlink())
-        for path in sorted(inner, key=lambda x: re.sub(r"\d+", lambda n: n[0].zfill(20), x.name)):
-            yield from _runs_in(path)
+def _runs_in(folder: Path) -> list[Path]:
+    if any((folder / name).exists() for name in ("config.json", "metrics.jsonl")):
+        return [folder]
+    inner = [path for path in folder.glob("*") if path.is_dir() and not path.is_symlink()]
+    inner.sort(key=lambda path: re.sub(r"\d+", lambda number: number[0].zfill(20), path.name))
+    runs = [run for path in inner for run in _runs_in(path)]
+    # A run of a grid that has failed at its start leaves only its log.
+    return runs or [folder] * (folder / "output.log").exists()

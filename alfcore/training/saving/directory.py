@@ -19,6 +19,8 @@ from alfcore.training.saving.settings import Which
 
 # The workers of a process that was killed hold its lock for the moment that they outlive it.
 _LOCK_SECONDS = 1.0
+PLAN = "experiment.json"
+"""The file that marks the folder of a grid or a study."""
 
 
 class RunDirectory:
@@ -35,6 +37,8 @@ class RunDirectory:
         return self.checkpoint("latest").exists() or self.checkpoint("previous").exists()
 
     def require_vacant(self) -> None:
+        if (self.path / PLAN).exists():
+            raise FileExistsError(f"run_dir {self.name!r} holds a grid or a study. Choose another.")
         if any(path.exists() for path in (self.config, self.metrics, self.checkpoint("best"))):
             raise FileExistsError(
                 f"run_dir {self.name!r} holds a run already, or files of the same names, but "

@@ -54,9 +54,9 @@ def test_rebracs_target_falls_with_the_distance_from_the_next_recorded_action(en
 
 
 def test_rebracs_actor_weighs_its_distance_against_the_lower_q_over_its_mean_size():
-    agent, batch = rebrac(), sequence([2, -6, 1000, 0], [3.0, 1.0, 3.0], [0, 0, 0], {2: TIME_LIMIT})
+    agent, batch = rebrac(), sequence([2, 4, 1000, 0], [3.0, 1.0, 3.0], [0, 0, 0], {2: TIME_LIMIT})
     loss = train_info(agent, batch, "actor_step").losses["actor"]
-    assert_rows(loss, [2 * 0.5**2 - 3 / 4, 2 * 1.5**2 + 5 / 4])  # Q is 3 and -5
+    assert_rows(loss, [2 * 0.5**2 - 3 / 4, 2 * 1.5**2 - 5 / 4])  # Q is 3 and 5
     assert trained_by(loss, agent) == {"actor"}
     loss[0].backward()
     slope = agent.actor.heads.heads[0].value.bias.grad.item()
