@@ -6,6 +6,7 @@ INSTALL := $(BIN)/pip install --quiet --constraint constraints.txt
 .PHONY: bench-models bench-speed bench-search bench-replay
 .PHONY: bench-published bench-startup bench-scaling bench-simulator
 .PHONY: bench-control bench-race bench-steadiness bench-offline bench-warm-start
+.PHONY: bench-experiments
 
 demo: .venv/installed
 	$(BIN)/alfcore train ppo CartPole-v1 --steps 100000
@@ -42,6 +43,9 @@ bench-offline: .venv/installed
 
 bench-warm-start: .venv/installed
 	$(BIN)/python -m benchmarks.warm_start $(ARGS)
+
+bench-experiments: .venv/installed
+	$(BIN)/python -m benchmarks.experiments $(ARGS)
 
 bench-games: .venv/installed
 	$(BIN)/python -m benchmarks.games $(ARGS)

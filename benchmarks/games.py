@@ -14,7 +14,7 @@ from alfcore.algorithms import MCTS, Algorithm, AlphaZero
 from alfcore.steps import restart
 from benchmarks.rows import require_known
 
-SEEDS = (0, 1, 2)
+SEEDS = range(5)
 TIC_TAC_TOE, CONNECT_FOUR = pyspiel.load_game("tic_tac_toe"), pyspiel.load_game("connect_four")
 Bot = Callable[[pyspiel.State], int]
 

@@ -24,6 +24,7 @@ from alfcore.algorithms.base.value_based import ValueBased
 from alfcore.algorithms.composed.adversarial import AIRL, GAIL, Discriminator
 from alfcore.algorithms.composed.agent import Agent
 from alfcore.algorithms.composed.diayn import DIAYN
+from alfcore.algorithms.composed.end_to_end import end_to_end
 from alfcore.algorithms.composed.merlin import Merlin
 from alfcore.algorithms.composed.parts import Part, RewardPart
 from alfcore.algorithms.composed.vae import VAE, MemoryBasedPredictor
@@ -165,6 +166,7 @@ __all__ = [
     "ValueHeadOptions",
     "WindowOptions",
     "build_model",
+    "end_to_end",
     "follow_rules",
     "from_factory",
     "group_option",

@@ -13,9 +13,9 @@ from alfcore.environments.blueprint import Blueprint, EnvKwargs, copies_of, exis
 from alfcore.environments.functional import FunctionalBatch, FunctionalEnvironment
 from alfcore.environments.gym.exchange import GymOptions
 from alfcore.environments.gym.gym_wrapper import AlfGymWrapper
-from alfcore.environments.gym.infos import find_info_specs
 from alfcore.environments.gym.parallel import ParallelAlfEnvironment
 from alfcore.environments.gym.wrappers import outer_wrappers
+from alfcore.environments.infos import find_info_specs
 from alfcore.environments.suites import atari, envpool
 from alfcore.environments.tensor import contract
 from alfcore.environments.tensor.simulator import TensorSimulator
