@@ -371,6 +371,6 @@ def test_every_formula_is_for_an_operation_that_torch_has():
 def test_a_library_that_is_damaged_is_built_again(tmp_path):
     source = 'extern "C" int answer() { return 42; }'
     kernels.start_loading(source, "-O0", tmp_path / "first").result()
-    [library] = (tmp_path / "first").iterdir()
+    [library] = (tmp_path / "first").glob("*.so")
     (tmp_path / library.name).write_bytes(b"\x7fELF")
     assert kernels.start_loading(source, "-O0", tmp_path).result().answer() == 42

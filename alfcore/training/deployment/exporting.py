@@ -68,3 +68,6 @@ def export(
     path.parent.mkdir(parents=True, exist_ok=True)
     files.write(path, contents)
     return policy.inputs, policy.outputs
+
+
+_FlatPolicy = FlatPolicy  # saved runs may name it here
