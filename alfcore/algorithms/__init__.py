@@ -28,6 +28,9 @@ from alfcore.algorithms.composed.end_to_end import end_to_end
 from alfcore.algorithms.composed.merlin import Merlin
 from alfcore.algorithms.composed.parts import Part, RewardPart
 from alfcore.algorithms.composed.vae import VAE, MemoryBasedPredictor
+from alfcore.algorithms.multi_agent.independent import MultiAgent
+from alfcore.algorithms.multi_agent.mappo import MAPPO
+from alfcore.algorithms.multi_agent.mixing import QMIX, VDN
 from alfcore.algorithms.naming import Factory, from_factory
 from alfcore.algorithms.offline.bc import BC
 from alfcore.algorithms.offline.cql import CQL
@@ -52,11 +55,13 @@ from alfcore.algorithms.q_learning.pqn import PQN
 from alfcore.algorithms.q_learning.sac import SAC
 from alfcore.algorithms.q_learning.td7 import TD7
 from alfcore.algorithms.q_learning.tqc import TQC
+from alfcore.algorithms.toolkit.agent_group import GLOBAL_STATE, AgentGroup, GlobalState
 from alfcore.algorithms.toolkit.critic import Actor, Critic
 from alfcore.algorithms.toolkit.exploration import ActionNoise, EpsilonGreedy
 from alfcore.algorithms.toolkit.option_groups import (
     ActionOptimizerOptions,
     ActorOptions,
+    AgentOptions,
     BatchOptions,
     BufferOptions,
     CriticOptions,
@@ -81,6 +86,14 @@ from alfcore.algorithms.toolkit.transitions import Transitions
 
 __all__ = [
     "A2C",
+    "MAPPO",
+    "QMIX",
+    "VDN",
+    "MultiAgent",
+    "AgentOptions",
+    "AgentGroup",
+    "GlobalState",
+    "GLOBAL_STATE",
     "AIRL",
     "BC",
     "CQL",

@@ -4,6 +4,7 @@ from alfcore.environments.base import AlfEnvironment
 from alfcore.environments.builtin.boards import ConnectFour, TicTacToe
 from alfcore.environments.builtin.classic import CartPole, Pendulum
 from alfcore.environments.builtin.games import Game, GameEnvironment, OpenSpiel
+from alfcore.environments.builtin.harvest import Harvest
 from alfcore.environments.builtin.random import RandomAlfEnvironment
 from alfcore.environments.factory import make_env
 from alfcore.environments.functional import FunctionalEnvironment, Transition
@@ -23,6 +24,7 @@ __all__ = [
     "Game",
     "GameEnvironment",
     "GymOptions",
+    "Harvest",
     "OpenSpiel",
     "ParallelAlfEnvironment",
     "Pendulum",

@@ -2,12 +2,14 @@
 
 import functools
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any, TypeAlias
 
 import gymnasium
 from gymnasium.vector import VectorEnv
 
+from alfcore.environments.agents.parallel_api import ParallelAgents, is_pettingzoo
+from alfcore.environments.agents.tuples import TupleAgents, may_have_agents, pays_each_agent
 from alfcore.environments.base import AlfEnvironment, call_text
 from alfcore.environments.builtin.games import build_any
 from alfcore.environments.functional import FunctionalEnvironment
@@ -30,13 +32,16 @@ class Blueprint:
     wrappers: Sequence[str | Callable[..., Any]]
     max_episode_steps: int | None
     seed: int | None
+    outer_wrappers: Sequence[Callable[..., Any]] = ()
+    """Our own, which come last. They see several agents as one environment."""
+    agent_options: Mapping[str, Any] = field(default_factory=dict)
+    """Arguments for `ParallelAgents`."""
 
     def build(self, row: int) -> Any:
-        """One copy. A constructor may draw from the global generators too, such as for a map."""
+        """One copy."""
         source, kwargs = self.copies[row % len(self.copies)]
         try:
-            with GlobalGenerators(None if self.seed is None else derive_seed(self.seed + row, 1)):
-                env = _build(source, kwargs, self.wrappers, self.max_episode_steps)
+            env = self._wrapped(row, source, kwargs)
         except Exception as error:
             error.add_note(f"Raised while building {call_text(source, kwargs)}.")
             raise
@@ -47,11 +52,31 @@ class Blueprint:
             )
         return env
 
+    def _wrapped(self, row: int, source: Any, kwargs: Mapping[str, Any]) -> Any:
+        def build() -> Any:
+            """A constructor may draw from the global generators too, such as for a map."""
+            with GlobalGenerators(None if self.seed is None else derive_seed(self.seed + row, 1)):
+                return _build(self, source, kwargs)
+
+        env = build()
+        # The trial steps it, so one that cannot be built again must say that it has agents.
+        is_given = exists_already(source)
+        if may_have_agents(env) and (not is_given or env.has_wrapper_attr("n_agents")):
+            with GlobalGenerators(0):
+                has_agents = pays_each_agent(env)
+            if not is_given:
+                env.close()
+                env = build()
+            env = TupleAgents(env) if has_agents else env
+        for wrapper in self.outer_wrappers:
+            env = wrapper(env)
+        return env
+
     def specialized(self, num_envs: int, workers: int, is_atari: bool) -> "Blueprint":
         """With what EnvPool, the Atari preset or a simulator's class asks for."""
         [(source, kwargs), *others] = self.copies
         if any(envpool.names_task(each) for each, _ in self.copies):
-            if workers or self.wrappers or others:
+            if workers or self.wrappers or self.outer_wrappers or others:
                 raise ValueError(envpool.NO_COPIES)
             limit = {"max_episode_steps": self.max_episode_steps} if self.max_episode_steps else {}
             kwargs = {**(envpool.atari_kwargs(source) if is_atari else {}), **limit, **kwargs}
@@ -87,7 +112,8 @@ def copies_of(
 def exists_already(source: Any) -> bool:
     """Whether `make_env` is given an environment, and not a way to build one."""
     is_env = isinstance(source, gymnasium.Env | VectorEnv | AlfEnvironment)
-    return is_env or contract.is_batch(source)
+    is_of_agents = is_pettingzoo(source) and not isinstance(source, type)
+    return is_env or is_of_agents or contract.is_batch(source)
 
 
 def merge_kwargs(env_kwargs: EnvKwargs, changes: EnvKwargs = None) -> Any:
@@ -104,12 +130,9 @@ def map_sources(function: Callable[[Any], Any], env: Any) -> Any:
     return list(map(function, env)) if isinstance(env, list | tuple) else function(env)
 
 
-def _build(
-    source: Any,
-    kwargs: Mapping[str, Any],
-    wrappers: Sequence[str | Callable[..., Any]],
-    max_episode_steps: int | None,
-) -> Any:
+def _build(blueprint: Blueprint, source: Any, kwargs: Mapping[str, Any]) -> Any:
+    """A copy with the user's wrappers and the time limit."""
+    max_episode_steps, wrappers = blueprint.max_episode_steps, blueprint.wrappers
     if isinstance(source, str) and source.startswith("alfcore/"):
         source = built_in(source)
     if isinstance(source, str) and not names_factory(source):
@@ -124,15 +147,22 @@ def _build(
         source = import_object(source) if isinstance(source, str) else source
         is_factory = callable(source) and not isinstance(source, FunctionalEnvironment)
         env = _construct(source, kwargs) if is_factory else source
-        if isinstance(env, FunctionalEnvironment) and not wrappers:
+        if is_pettingzoo(env):  # whose wrappers are PettingZoo's
+            env, wrappers = ParallelAgents(_wrap(env, wrappers), **blueprint.agent_options), ()
+        has_wrappers = bool(wrappers or blueprint.outer_wrappers)
+        if isinstance(env, FunctionalEnvironment) and not has_wrappers:
             return env
-        if not isinstance(env, gymnasium.Env) and (wrappers or max_episode_steps):
+        if not isinstance(env, gymnasium.Env) and (has_wrappers or max_episode_steps):
             raise ValueError(
                 f"wrappers and max_episode_steps need a gymnasium.Env, not {env!r}. So do "
                 "action_repeat, reset_options and step_index."
             )
         if max_episode_steps:
             env = gymnasium.wrappers.TimeLimit(env, max_episode_steps)
+    return _wrap(env, wrappers)
+
+
+def _wrap(env: Any, wrappers: Sequence[str | Callable[..., Any]]) -> Any:
     for wrapper in wrappers:
         env = (import_object(wrapper) if isinstance(wrapper, str) else wrapper)(env)
     return env

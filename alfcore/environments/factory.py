@@ -8,6 +8,7 @@ from typing import Annotated, Any, Literal
 import gymnasium
 from gymnasium.vector import VectorEnv
 
+from alfcore.environments.agents.parallel_api import is_pettingzoo
 from alfcore.environments.base import AlfEnvironment
 from alfcore.environments.blueprint import Blueprint, EnvKwargs, copies_of, exists_already
 from alfcore.environments.functional import FunctionalBatch, FunctionalEnvironment
@@ -21,6 +22,7 @@ from alfcore.environments.tensor import contract
 from alfcore.environments.tensor.simulator import TensorSimulator
 from alfcore.options import Count, Positive, Whole, checked
 from alfcore.specs import ActionMasks
+from alfcore.specs.agents import STATE
 
 _SAVED_ONLY_IF_USED = {"action_repeat": 1, "step_index": False, "find_info": False} | dict.fromkeys(
     ["reset_options", "preset", "pad_to", "points_to"]
@@ -53,7 +55,8 @@ def make_env(
         env: An id (Gymnasium's, or one such as "alfcore/CartPole" or "envpool/Pong-v5"),
             "module:factory", a factory such as the class of an environment or a Game, or an
             existing gymnasium.Env, VectorEnv, FunctionalEnvironment, AlfEnvironment or tensor
-            simulator. Or a list of Gymnasium ids or factories, which the copies take in turn.
+            simulator. A PettingZoo environment, or one with tuples by agent and a list of rewards,
+            gives several agents. Or a list of Gymnasium ids or factories, which the copies take in turn.
         num_envs: How many copies are stepped together. With a list, 1 means one for each item.
         seed: Seeds the environments. Gymnasium copy i gets seed + i.
         workers: Processes to spread the copies over. With 0 they run in this process.
@@ -96,7 +99,8 @@ def make_env(
     copies = copies_of(env, env_kwargs, num_envs)
     num_envs = len(copies) if num_envs == 1 else num_envs
     is_built = any(exists_already(source) for source, _ in copies)
-    is_single = num_envs > 1 and isinstance(env, gymnasium.Env) and not contract.is_batch(env)
+    is_one_row = isinstance(env, gymnasium.Env) or (is_built and is_pettingzoo(env))
+    is_single = num_envs > 1 and is_one_row and not contract.is_batch(env)
     if (is_built or isinstance(env, FunctionalEnvironment)) and (
         workers or env_kwargs or is_single
     ):
@@ -107,8 +111,12 @@ def make_env(
         raise ValueError("The atari preset holds each action for 4 frames. Drop action_repeat.")
     if preset and not envpool.names_task(env):
         options["replay_on_resume"] = True
-    wrappers = [*wrappers, *outer_wrappers(action_repeat, reset_options, step_index)]
-    blueprint = Blueprint(copies, wrappers, max_episode_steps, seed)
+    outer = outer_wrappers(action_repeat, reset_options, step_index)
+    agent_options = {
+        "has_info_masks": options.get("mask_from_info", False),
+        "needs_state": STATE not in options.get("drop", ()),
+    }
+    blueprint = Blueprint(copies, wrappers, max_episode_steps, seed, outer, agent_options)
     blueprint = blueprint.specialized(num_envs, workers, is_atari=bool(preset))
     if find_info:
         spare = None if is_built else blueprint.build(0)

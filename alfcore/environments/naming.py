@@ -9,12 +9,13 @@ import gymnasium
 from alfcore.environments.builtin.boards import ConnectFour, TicTacToe
 from alfcore.environments.builtin.classic import CartPole, Pendulum
 from alfcore.environments.builtin.games import OpenSpiel
+from alfcore.environments.builtin.harvest import Harvest
 from alfcore.environments.functional import FunctionalEnvironment
 from alfcore.options import suggest
 
 BUILT_IN: dict[str, type[FunctionalEnvironment]] = {
     f"alfcore/{kind.__name__}": kind
-    for kind in (CartPole, Pendulum, TicTacToe, ConnectFour, OpenSpiel)
+    for kind in (CartPole, Pendulum, TicTacToe, ConnectFour, OpenSpiel, Harvest)
 }
 
 

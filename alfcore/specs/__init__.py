@@ -1,5 +1,6 @@
 """Specs describe tensors and distributions; networks, storage and checks derive from them."""
 
+from alfcore.specs.agents import Agents, AliveSpec
 from alfcore.specs.distribution_spec import (
     DistributionSpec,
     distributions_to_params,
@@ -30,6 +31,8 @@ from alfcore.specs.values import (
 __all__ = [
     "ACTION_MASK",
     "ActionMasks",
+    "Agents",
+    "AliveSpec",
     "BoundedTensorSpec",
     "DistributionSpec",
     "PaddedGraph",

@@ -12,6 +12,7 @@ import torch
 from alfcore import nest
 from alfcore.nest import Nest
 from alfcore.nest.structure import MAX_DEPTH, children, is_namedtuple, require_depth
+from alfcore.specs.agents import AliveSpec
 from alfcore.specs.distribution_spec import Builder, DistributionSpec, registered_families
 from alfcore.specs.padded import Padded, PaddedGraph, PaddedSet
 from alfcore.specs.pointers import PointerSpec
@@ -47,6 +48,8 @@ def spec_from_json(text: str) -> Nest:
 def _encode(node: Any) -> Any:
     if isinstance(node, TensorSpec):
         fields = {"shape": node.shape, "dtype": str(node.dtype).removeprefix("torch.")}
+        if isinstance(node, AliveSpec):
+            return {"alive": node.names}
         if isinstance(node, PointerSpec):
             return {"pointer": node.target, "limit": node.num_choices, "dtype": fields["dtype"]}
         if isinstance(node, BoundedTensorSpec):
@@ -81,6 +84,8 @@ def _decode(node: Any) -> Any:
             bounds: Any = rest["bounds"]
             kind = float if dtype.is_floating_point else None
             return BoundedTensorSpec(shape, dtype, *(np.array(b, kind) for b in bounds))
+        case {"alive": list(names)}:
+            return AliveSpec(names)
         case {"pointer": target, "limit": int(limit), "dtype": str(name)}:
             return PointerSpec(target, limit, _dtype(name))
         case {"set": dict(fields)} | {"graph": dict(fields)}:

@@ -1,5 +1,6 @@
 """Gymnasium spaces as specs, and back."""
 
+import functools
 import inspect
 from collections.abc import Mapping, Sequence
 from typing import Any, TypeAlias
@@ -13,6 +14,7 @@ from alfcore.nest import Nest
 from alfcore.nest.fields import keys_along
 from alfcore.nest.structure import children, join_path, require_depth
 from alfcore.options import Count, check_option
+from alfcore.specs.agents import AliveSpec
 from alfcore.specs.masks import choices_per_element
 from alfcore.specs.padded import Padded, PaddedGraph, PaddedSet, padded_parts
 from alfcore.specs.pointers import Pointers, PointerSpec
@@ -25,6 +27,14 @@ _EDGES_PER_NODE = 8
 
 Limits: TypeAlias = Count | Mapping[str, int] | None
 """The most items or nodes of all Sequence and Graph spaces, or of each by its path."""
+
+
+class AliveSpace(spaces.MultiBinary):
+    """The space that an `AliveSpec` describes."""
+
+    def __init__(self, names: Sequence[str]) -> None:
+        super().__init__(len(names))
+        self.names = tuple(names)
 
 
 def tensor_spec_from_gym_space(space: Space[Any], *, drop: Sequence[str] = ()) -> Nest:
@@ -129,19 +139,25 @@ def _padded_spec(node: Padded, fields: dict[str, Nest], path: str, pad_to: Limit
     return PaddedGraph.spec(fields.get("nodes", ()), fields.get("edges", ()), limit, edges)
 
 
-def gym_space_from_tensor_spec(spec: Nest) -> Space[Any]:
-    """Return the Gymnasium space that a nest of specs describes, with Dicts and Tuples to match."""
+def gym_space_from_tensor_spec(spec: Nest, *, as_boxes: bool = False) -> Space[Any]:
+    """Return the Gymnasium space that a nest of specs describes, with Dicts and Tuples to match.
+
+    With `as_boxes`, integers are quantities in a Box, and not choices.
+    """
+    convert = functools.partial(gym_space_from_tensor_spec, as_boxes=as_boxes)
     if isinstance(spec, Mapping):
-        return spaces.Dict({key: gym_space_from_tensor_spec(child) for key, child in spec.items()})
+        return spaces.Dict({key: convert(child) for key, child in spec.items()})
     if nest.is_nested(spec):
-        return spaces.Tuple(map(gym_space_from_tensor_spec, spec))
+        return spaces.Tuple(map(convert, spec))
+    if isinstance(spec, AliveSpec):
+        return AliveSpace(spec.names)
     if not isinstance(spec, BoundedTensorSpec):
         limit = 1 if spec.dtype == torch.bool else np.inf
         spec = BoundedTensorSpec(spec.shape, spec.dtype, 0 if limit == 1 else -limit, limit)
     dtype: Any = numpy_dtype(spec.dtype)
     low, high = (np.broadcast_to(b, spec.shape).copy() for b in (spec.minimum, spec.maximum))
     # Spaces hold their number of choices in their own dtype.
-    if dtype.kind in "iu" and spec.num_choices <= np.iinfo(dtype).max:
+    if dtype.kind in "iu" and spec.num_choices <= np.iinfo(dtype).max and not as_boxes:
         if not spec.shape:
             return _scalar_space(spec.num_choices, int(low), dtype)
         if dtype == np.int8 and np.all(low == 0) and np.all(high == 1):
@@ -150,6 +166,14 @@ def gym_space_from_tensor_spec(spec: Nest) -> Space[Any]:
             sizes = np.broadcast_to(choices_per_element(spec), spec.shape)
             return spaces.MultiDiscrete(sizes, dtype, start=low)
     return spaces.Box(low, high, spec.shape, dtype)
+
+
+def cast_to_space(values: Any, space: Any) -> Any:
+    """A copy of one leaf of an action, in the dtype of its space and inside the bounds."""
+    array = np.array(values, space.dtype)
+    if array.dtype.kind == "f":
+        return np.asarray(np.clip(array, space.low, space.high))  # the cast may round outwards
+    return array[()]  # Discrete takes a scalar, which environments may use as a key
 
 
 def leaf_spaces(space: Space[Any], of_items: bool = False) -> Nest:
@@ -188,6 +212,8 @@ def _leaf_spec(space: Space[Any], path: str, is_observed: bool) -> TensorSpec:
     low: Any
     high: Any
     match space:
+        case AliveSpace():
+            return AliveSpec(space.names)
         case spaces.Discrete():
             low, high = int(space.start), int(space.start) + int(space.n) - 1
         case spaces.MultiDiscrete():

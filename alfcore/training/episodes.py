@@ -7,6 +7,7 @@ import numpy as np
 
 from alfcore import nest
 from alfcore.environments import AlfEnvironment
+from alfcore.specs import Agents
 from alfcore.steps import StepType, TimeStep
 from alfcore.steps.time_step import PLAYER
 
@@ -27,7 +28,7 @@ class EpisodeTracker:
     """
 
     def __init__(self, env: AlfEnvironment) -> None:
-        self._env = env
+        self._env, self._agents = env, Agents(env.observation_spec(), env.action_spec())
         self._paths = [path for path, _ in nest.flatten_with_path(env.env_info_spec())]
         specs = nest.flatten((env.reward_spec(), env.env_info_spec()))
         self._sums = [np.zeros((env.batch_size, *spec.shape)) for spec in specs]
@@ -90,7 +91,7 @@ class EpisodeTracker:
         self, sums: Sequence[Any], finals: Sequence[Any], outcome: dict[str, float]
     ) -> dict[str, float]:
         """Of one episode, from the sums and the final values of its reward and its infos."""
-        details = _entries("return", sums[0]) if sums[0].ndim else {}
+        details = self._returns(sums[0]) if sums[0].ndim else {}
         for path, total, last in zip(self._paths, sums[1:], finals[1:], strict=True):
             if path == PLAYER and self._env.players == 2:
                 continue
@@ -99,6 +100,16 @@ class EpisodeTracker:
         if "info/is_success/last" in details:
             details["success"] = float(details["info/is_success/last"] > 0)
         return details | outcome
+
+    def _returns(self, parts: np.ndarray) -> dict[str, float]:
+        """Of each part of a vector reward; or of each agent and team, and the agents' mean."""
+        if parts.shape != (len(self._agents.names),):
+            return _entries("return", parts)
+        own = dict(zip(self._agents.names, parts.tolist(), strict=True))
+        teams = self._agents.teams if len(self._agents.teams) > 1 else {}
+        own |= {team: sum(own[name] for name in names) for team, names in teams.items()}
+        named = {f"return/{name}": total for name, total in own.items()}
+        return named | {"return_per_agent": float(parts.mean())}
 
 
 def _add_by_episode(

@@ -72,6 +72,8 @@ class Algorithm(Declared):
     """By edition, the values that later options take in the runs that were saved without them."""
     plays_both_seats: ClassVar[bool] = False
     """Whether its values change sign with the player, as training in a game for two needs."""
+    reads_global_state: ClassVar[bool] = False
+    """Whether, as the learner of several agents, it gets their "global_state" as an observation."""
     ignores_rewards: ClassVar[bool] = False
     """Whether it never reads a reward, so that it can learn from the records of any game."""
     learns_from: ClassVar[Literal["environment", "data", "both"]] = "environment"

@@ -5,7 +5,8 @@ import contextlib
 import inspect
 import textwrap
 import warnings
-from typing import Any, NoReturn, TypeVar
+from collections.abc import Callable
+from typing import Any, ClassVar, NoReturn, TypeVar
 
 from torch import nn
 from typing_extensions import dataclass_transform
@@ -21,6 +22,7 @@ from alfcore.options import (
     suggest,
 )
 from alfcore.seeding import seeded
+from alfcore.specs.agents import kinds_in
 from alfcore.updates import Scheduled
 
 Built = TypeVar("Built")
@@ -38,6 +40,9 @@ class _DeclaredType(abc.ABCMeta):
         """Run the whole constructor, a subclass's too, on a random stream of its own."""
         if any(hasattr(type(argument), "step") for argument in args[:2]):
             _refuse_environment(cls)
+        spec = args[0] if args else options.get("observation_spec")
+        if kinds_in(spec) and not cls.takes_agents:  # type: ignore[attr-defined]
+            return cls._for_agents(cls, *args, **options)  # type: ignore[attr-defined, no-any-return]
         seed = options.get("seed", getattr(cls, "seed", 0))
         with seeded(check_option("seed", seed, Whole)):
             algorithm: Built = abc.ABCMeta.__call__(cls, *args, **options).eval()
@@ -89,6 +94,11 @@ def _refuse_environment(kind: type) -> None:
 @dataclass_transform(eq_default=False)
 class Declared(nn.Module, metaclass=_DeclaredType):
     """A module whose annotated attributes are its options, to type checkers too."""
+
+    takes_agents: ClassVar[bool] = False
+    """Whether its own steps handle several agents. If not, it becomes a `MultiAgent`'s learner."""
+    _for_agents: ClassVar[Callable[..., Any]]
+    """Builds that `MultiAgent`, whose module sets this, as it stands above this one."""
 
     def __init_subclass__(cls, **arguments: Any) -> None:
         super().__init_subclass__(**arguments)

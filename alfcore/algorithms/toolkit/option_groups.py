@@ -1,6 +1,6 @@
 """Options that several algorithms share. A group has no behaviour."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, ClassVar, Literal, TypeAlias
 
 from alfcore.environments import FunctionalEnvironment
@@ -142,6 +142,23 @@ class TargetOptimizerOptions(ActionOptimizerOptions):
     target_optimizer: Literal["cem", "random"] | ActionOptimizer | None = None
     """Finds it for the critic's targets, where a cheap search saves most of the time, and
     overestimates less. None means that action_optimizer does."""
+
+
+class AgentOptions(OptionGroup):
+    """The options for several agents, which every algorithm takes if its specs are of several."""
+
+    groups: Literal["kinds", "teams", "separate"] | Mapping[str, Any] = "kinds"
+    """Which agents share weights: those with equal specs, those of one team (red_0 and red_1), or
+    none. Or the names of groups with their agents or teams; all other agents go by their specs."""
+    frozen: Sequence[str] = ()
+    """Groups, teams or agents that do not learn, and take their best actions. Load their weights
+    with init_from."""
+    group_learners: Mapping[str, Any] | None = None
+    """For some groups, teams or agents another algorithm: a name, or a callable of the specs."""
+    self_play: bool = False
+    """In each episode one team learns, and earlier weights of the algorithm play the others."""
+    team_reward: bool = False
+    """Each agent learns from the sum of the rewards of all that learn, and not from its own."""
 
 
 class ModelOptions(BufferOptions):

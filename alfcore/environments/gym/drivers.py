@@ -29,8 +29,7 @@ _SIGNATURES = {
 _OTHER_APIS = {
     "gym": "It is of the old gym package. Convert it with shimmy's GymV21CompatibilityV0, or "
     "GymV26CompatibilityV0 from gym 0.26 on.",
-    "pettingzoo": "It is a PettingZoo environment, of several agents. Wrap it in a gymnasium.Env "
-    "that plays one of them, or all of them with Dict spaces.",
+    "pettingzoo": "It is a PettingZoo environment. Give it to make_env.",
 }
 
 

@@ -18,6 +18,7 @@ from alfcore.nest import Nest
 from alfcore.nest.structure import join_path, packer
 from alfcore.options import Fraction
 from alfcore.specs import TensorSpec
+from alfcore.specs.agents import kinds_in
 from alfcore.specs.masks import ACTION_MASK, has_action_mask
 from alfcore.specs.padded import items_of, padded_parts
 from alfcore.specs.spaces import (
@@ -90,7 +91,7 @@ class Spaces(NamedTuple):
         observation = observation_spec_of(self.observation, options.drop, options.pad_to)
         if options.points_to is not None:
             action = with_pointers(action, observation, options.points_to)
-        if options.mask_from_info:
+        if options.mask_from_info and not kinds_in(observation):  # whose masks are lifted already
             observation = add_mask_spec(observation, action)
         keys = options.info_keys
         shapes = keys if isinstance(keys, Mapping) else dict.fromkeys(keys, ())

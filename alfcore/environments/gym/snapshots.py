@@ -41,7 +41,8 @@ _MUJOCO_POSITIONS = ("xpos", "xipos", "xquat", "xmat", "geom_xpos", "site_xpos",
 
 def is_replayable(env: Env) -> bool:
     """Whether this is of a suite whose episodes are resumed by `EpisodeReplay`, unasked."""
-    return type(env.unwrapped).__module__.startswith(_REPLAYABLE)
+    is_listed = type(env.unwrapped).__module__.startswith(_REPLAYABLE)
+    return is_listed or getattr(env.unwrapped, "resumes_by_replay", False)
 
 
 def snapshot(env: Env, *, partial: bool = False) -> list[dict[str, Any]]:
@@ -72,7 +73,7 @@ def restore(env: Env, states: list[dict[str, Any]]) -> None:
             _set_mujoco_state(layer, state["mujoco"])
         if "ale" in state:
             layer.restore_state(sys.modules["ale_py"].ALEState(state["ale"]))  # type: ignore[attr-defined]
-        _set_attributes(layer, state.get("attributes", {}))
+        set_attributes(layer, state.get("attributes", {}))
 
 
 def _layers(env: Env) -> Iterator[Env]:
@@ -157,7 +158,12 @@ def plain_attributes(layer: Any) -> tuple[dict[str, Any], list[str]]:
     return plain, others
 
 
-def _set_attributes(layer: Any, attributes: dict[str, Any]) -> None:
+def generator_states(layer: Any) -> dict[str, Any]:
+    """Those of the attributes that are random generators, as `set_attributes` takes them."""
+    return {name: _random_state(x) for name, x in vars(layer).items() if isinstance(x, _GENERATORS)}
+
+
+def set_attributes(layer: Any, attributes: dict[str, Any]) -> None:
     for name, value in attributes.items():
         current = vars(layer).get(name)
         if isinstance(current, _GENERATORS):

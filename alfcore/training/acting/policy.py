@@ -20,7 +20,7 @@ from alfcore.options import Count, check_option
 from alfcore.seeding import RandomState, drawing_from, seeded
 from alfcore.specs import clip_to_spec
 from alfcore.specs.padded import Padding
-from alfcore.specs.spaces import gym_space_from_tensor_spec, leaf_spaces
+from alfcore.specs.spaces import cast_to_space, gym_space_from_tensor_spec, leaf_spaces
 from alfcore.specs.values import clipped_zeros
 from alfcore.steps import StepType, TimeStep, restart
 from alfcore.steps.experience import is_eager
@@ -194,7 +194,7 @@ class Policy:
             if faults := leaf.faults(array):
                 raise FloatingPointError(f"The policy's {next(iter(faults.values()))}")
         arrays = arrays if is_batch else [array[0] for array in arrays]
-        leaves = map(_to_gym, arrays, nest.flatten(self._spaces))
+        leaves = map(cast_to_space, arrays, nest.flatten(self._spaces))
         return nest.pack_sequence_as(self.algorithm.action_spec, leaves)
 
     @contextlib.contextmanager
@@ -277,10 +277,3 @@ def _hint(observation: Any) -> str:
         2: " This looks like the result of reset. Write: observation, info = env.reset()",
         5: " This looks like the result of step. Pass only its first item.",
     }.get(len(observation), "")
-
-
-def _to_gym(values: Any, space: Any) -> Any:
-    array = np.array(values, space.dtype)
-    if array.dtype.kind == "f":
-        return np.asarray(np.clip(array, space.low, space.high))  # the cast may round outwards
-    return array[()]  # Discrete takes a scalar, which environments may use as a key

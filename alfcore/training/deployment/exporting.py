@@ -70,4 +70,5 @@ def export(
     return policy.inputs, policy.outputs
 
 
-_FlatPolicy = FlatPolicy  # saved runs may name it here
+class _FlatPolicy(FlatPolicy):
+    """Runs of format 1 may name it here."""

@@ -174,6 +174,8 @@ class UpdateStep:
         priorities: Nest = ()
         if self._wants_priorities:
             priorities = losses.window_priorities(outcome.priority, batch.valid, self._rows)
+            if len(priorities) != (windows := given.valid.shape[1]):  # a column for each agent
+                priorities = priorities.view(windows, -1).amax(1)
         return directions, Scalars(tuple(scalars), torch.stack(list(scalars.values()))), priorities
 
     def _start(self, batch: Experience) -> tuple[Experience, Nest]:

@@ -1,0 +1,1 @@
+"""Several agents: independent learners, central critics, and mixed values."""

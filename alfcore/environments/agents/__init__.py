@@ -1,0 +1,1 @@
+"""Environments of several agents, from PettingZoo and from Gymnasium."""
