@@ -28,6 +28,8 @@ class EpisodeOptions:
     """An id or "module:factory" in place of the run's, as a run on data alone needs."""
     env_kwargs: Mapping[str, Any] | None = None
     """Changes to the arguments of the environment's constructor."""
+    opponent: str | None = None
+    """Who plays the other side of a game: the directory of another run, or random."""
 
 
 class EvalOptions(EpisodeOptions):
@@ -113,7 +115,7 @@ def _playing(
         arguments,
         run_dir=_RUN,
         options=flag_group(kind),
-        acting=flag_group(training.evaluate, ["algorithm", "env", "episodes", "seed"]),
+        acting=flag_group(training.evaluate, ["algorithm", "env", "episodes", "seed", "opponent"]),
         loading=flag_group(training.load_run, ["run_dir"]),
     )
     options, saved = flags.options, training.load_run(flags.run_dir, **vars(flags.loading))
@@ -121,9 +123,14 @@ def _playing(
     if not (options.env or saved.config["environment"] or saved.config["run"]["eval_env"]):
         raise ValueError("The run has learned from data alone. Name an environment with --env.")
     changes = {"env_kwargs": options.env_kwargs} | ({"env": options.env} if options.env else {})
+    acting = {"episodes": options.episodes, "seed": seed, "opponent": options.opponent}
+    if options.opponent not in (None, "random"):
+        acting["opponent"] = training.load_run(options.opponent, **vars(flags.loading)).algorithm(
+            to_act=True
+        )
     # Environments print, and so do the libraries that they import.
     with contextlib.redirect_stdout(sys.stderr), saved.eval_env(**changes) as env:
-        yield options, saved, env, vars(flags.acting) | {"episodes": options.episodes, "seed": seed}
+        yield options, saved, env, vars(flags.acting) | acting
 
 
 def _call(

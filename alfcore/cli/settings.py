@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from alfcore.algorithms import Agent, RewardPart
+from alfcore.algorithms import Agent, AgentOptions, RewardPart
 from alfcore.cli.config_file import ConfigFile, read_config
 from alfcore.cli.flags import Omissible, flag_group, given_flags, parse, positional
 from alfcore.environments import make_env
@@ -47,6 +47,7 @@ def parse_setting(
     if is_reward:
         owners["controller"] = ControllerOptions, set()
     own_titles = [*owners][2:]
+    owners["agents"] = AgentOptions, taken
     # A user's algorithm may have taken one of these names first.
     owners["experiment"] = extra, taken
     from_file = _read_file(command, arguments, owners)
@@ -67,6 +68,7 @@ def parse_setting(
         options = {name: value for name, value in options.items() if name in given}
         if "num_envs" not in given:
             del env_options["num_envs"]
+    options |= {name: value for name, value in vars(flags.agents).items() if name in given}
     extras = {name: option.default for name, option in options_of(extra).items()}
     setting = Setting(kind, flags.env or None, options, env_options, vars(flags.run))
     return setting, argparse.Namespace(**extras | vars(flags.experiment))

@@ -56,7 +56,7 @@ def make_env(
             "module:factory", a factory such as the class of an environment or a Game, or an
             existing gymnasium.Env, VectorEnv, FunctionalEnvironment, AlfEnvironment or tensor
             simulator. A PettingZoo environment, or one with tuples by agent and a list of rewards,
-            gives several agents. Or a list of Gymnasium ids or factories, which the copies take in turn.
+            gives several agents. Or a list of ids or factories, which the copies take in turn.
         num_envs: How many copies are stepped together. With a list, 1 means one for each item.
         seed: Seeds the environments. Gymnasium copy i gets seed + i.
         workers: Processes to spread the copies over. With 0 they run in this process.

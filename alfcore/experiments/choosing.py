@@ -4,7 +4,20 @@ import dataclasses
 from collections.abc import Mapping
 from typing import Any
 
-from alfcore.algorithms import BC, CQL, DQN, IQL, PPO, PQN, Algorithm, AlphaZero, ReBRAC, SimbaV2
+from alfcore.algorithms import (
+    BC,
+    CQL,
+    DQN,
+    IQL,
+    PPO,
+    PQN,
+    QMIX,
+    Algorithm,
+    AlphaZero,
+    MultiAgent,
+    ReBRAC,
+    SimbaV2,
+)
 from alfcore.environments import AlfEnvironment, make_env
 from alfcore.training.choosing.choice import choose, task_of
 from alfcore.training.choosing.recipes import Recipe
@@ -15,7 +28,7 @@ from alfcore.training.saving.saved import load_checkpoint
 SUMMARY = "The algorithm and the options that suit the task. A flag overrides what it chooses."
 CANDIDATES: dict[str, type[Algorithm]] = {
     kind.__name__.lower(): kind
-    for kind in (SimbaV2, PPO, DQN, PQN, ReBRAC, CQL, IQL, BC, AlphaZero)
+    for kind in (SimbaV2, PPO, DQN, PQN, ReBRAC, CQL, IQL, BC, AlphaZero, QMIX)
 }
 """The command takes the flags of all these. Its help lists each under the first that has it."""
 
@@ -54,5 +67,15 @@ def saved_choice(run: Mapping[str, Any], options: Mapping[str, Any]) -> Recipe |
         kind = rebuild(config["algorithm"], allow_import=False)
         kept = {name: value for name, value in config["options"].items() if name not in options}
         kept = rebuild(kept, allow_import=False)
+    kind, kept = as_given(kind, kept)
     num_envs = (config["environment"] or {}).get("num_envs", 1)
     return Recipe(kind, config.get("chosen_because", ""), kept, num_envs)
+
+
+def as_given(kind: Any, options: dict[str, Any]) -> tuple[type[Algorithm], dict[str, Any]]:
+    """A class and its options, or for a `MultiAgent` those that became it."""
+    if kind is not MultiAgent:
+        return kind, options
+    own = dict(options)
+    learner, given = own.pop("learner"), own.pop("learner_options", None)
+    return learner, {**(given or {}), **own}

@@ -9,7 +9,7 @@ from os import PathLike
 from pathlib import Path
 from typing import Any, Self
 
-from alfcore.algorithms import Agent, Algorithm, Part, RewardPart
+from alfcore.algorithms import Agent, AgentOptions, Algorithm, MultiAgent, Part, RewardPart
 from alfcore.algorithms.composed.agent import ROLES
 from alfcore.algorithms.naming import built_in, is_algorithm
 from alfcore.data import Dataset
@@ -26,7 +26,7 @@ from alfcore.training.saving.references import describe, import_trusted, rebuild
 from alfcore.training.saving.saved import vetted_source
 
 USUAL_NUM_ENVS = 8
-_OF_THE_AGENT = ("controller", "controller_options", "memory")
+_OF_THE_AGENT = ("controller", "controller_options", "memory", *options_of(AgentOptions))
 
 
 def built_in_algorithms() -> dict[str, type[Algorithm]]:
@@ -64,9 +64,13 @@ class Setting:
     def known_options(self) -> dict[str, dict[str, Option]]:
         """By the field that holds them."""
         kinds = [self.kind] if self.kind else choosing.CANDIDATES.values()
-        own = {name: option for kind in kinds for name, option in options_of(kind).items()}
+        own = {
+            name: option
+            for kind in (AgentOptions, *kinds)
+            for name, option in options_of(kind).items()
+        }
         if self.kind and issubclass(self.kind, RewardPart):
-            own |= {name: options_of(Agent)[name] for name in _OF_THE_AGENT}
+            own |= {k: x for k, x in options_of(Agent).items() if k in _OF_THE_AGENT}
         of_run = {k: v for k, v in options_of(train).items() if k not in ("algorithm", "env")}
         return {"run_options": of_run, "env_options": options_of(make_env), "options": own}
 
@@ -100,7 +104,7 @@ class Setting:
     def from_json(cls, document: Any, allow_import: bool) -> Self:
         """The inverse of `to_json`. Unless it is allowed, nothing in it imports a user's module."""
         setting = cls(**rebuild(document, allow_import))
-        for role in ROLES:
+        for role in (*ROLES, "learner"):
             if isinstance(name := setting.options.get(role), str) and ":" in name:
                 import_trusted(name, allow_import)
         for sources in (setting.env, list(setting.env_options.get("wrappers", ()))):
@@ -134,7 +138,8 @@ class Setting:
         options = {
             k: v for k, v in algorithm.options.items() if v != known[k].default and k != "seed"
         }
-        setting = dataclasses.replace(self, kind=type(algorithm), options=options)
+        kind, options = choosing.as_given(type(algorithm), options)
+        setting = dataclasses.replace(self, kind=kind, options=options)
         return setting.with_options(num_envs=env.batch_size) if env else setting
 
     def _named(
@@ -144,8 +149,8 @@ class Setting:
         if issubclass(kind, RewardPart):
             of_agent = {name: options.pop(name) for name in _OF_THE_AGENT if name in options}
             kind, options = Agent, of_agent | {"reward": kind, "reward_options": options}
-        if issubclass(kind, Agent):
-            for role in ROLES:
+        if issubclass(kind, Agent | MultiAgent):
+            for role in (*ROLES, "learner"):
                 if isinstance(name := options.get(role), str) and ":" in name:
                     options[role] = find_algorithm(name)
         if self.env:

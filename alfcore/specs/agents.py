@@ -10,6 +10,7 @@ import torch
 from alfcore import nest
 from alfcore.nest import Nest
 from alfcore.nest.structure import join_path
+from alfcore.options import suggest
 from alfcore.specs.masks import ACTION_MASK
 from alfcore.specs.tensor_spec import BoundedTensorSpec, TensorSpec
 
@@ -118,11 +119,12 @@ class Agents:
         return self.teams if len(self.teams) > 1 else {name: [name] for name in self.names}
 
     def members(self, name: str) -> list[str]:
-        """The agents that the name of an agent or of a team stands for."""
-        if name not in self.names and name not in self.teams:
-            known = list(dict.fromkeys([*self.teams, *self.names]))
-            raise ValueError(f"There is no team or agent {name!r}. Choose from: {known}.")
-        return [name] if name in self.names else self.teams[name]
+        """The agents that the name of an agent, a team or a kind stands for."""
+        known: dict[str, Sequence[str]] = {**self.kinds, **self.teams}
+        known |= {each: [each] for each in self.names}
+        if name not in known:
+            raise ValueError(f"There is no team or agent {name!r}. {suggest(name, known)}")
+        return list(known[name])
 
     def _require_agent_axis(self) -> None:
         if not isinstance(self.action_spec, Mapping) or set(self.action_spec) != set(self.kinds):
@@ -131,7 +133,10 @@ class Agents:
                 f"{list(self.kinds)}, but is {self.action_spec}."
             )
         for kind, names in self.kinds.items():
-            own = {f"observation.{AGENTS}": self.observation_spec[AGENTS], "action": self.action_spec}
+            own = {
+                f"observation.{AGENTS}": self.observation_spec[AGENTS],
+                "action": self.action_spec,
+            }
             for root, by_kind in own.items():
                 for path, leaf in nest.flatten_with_path(by_kind[kind]):
                     if leaf.shape[:1] != (len(names),):

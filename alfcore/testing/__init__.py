@@ -3,6 +3,7 @@
 `alfcore.testing.strategies` has hypothesis strategies, and needs that package.
 """
 
+from alfcore.testing.agent_probes import CreditProbe, DeathProbe
 from alfcore.testing.algorithms import check_algorithm
 from alfcore.testing.assertions import assert_matches_spec, assert_nest_close
 from alfcore.testing.environments import check_environment
@@ -20,6 +21,8 @@ from alfcore.testing.probes import (
 )
 
 __all__ = [
+    "CreditProbe",
+    "DeathProbe",
     "DiscountProbe",
     "MaskProbe",
     "MemoryProbe",

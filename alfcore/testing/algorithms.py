@@ -11,8 +11,10 @@ from alfcore.algorithms import HasMemory, UnsupportedSpecError
 from alfcore.nest import Nest
 from alfcore.options import suggest
 from alfcore.seeding import seeded
-from alfcore.specs import BoundedTensorSpec, TensorSpec
+from alfcore.specs import Agents, BoundedTensorSpec, TensorSpec
+from alfcore.specs.agents import kinds_in
 from alfcore.testing import probes
+from alfcore.testing.agent_probes import CreditProbe, DeathProbe
 from alfcore.testing.assertions import require
 from alfcore.testing.contract import CHECKS
 from alfcore.testing.learning import AlgorithmFactory, build, check_learns
@@ -26,6 +28,13 @@ _SPECS = [
     (TensorSpec(3), _CONTINUOUS),
     (_MASKED, {"a": _DISCRETE, "b": _CONTINUOUS}),
 ]
+_NAMES = ["red_0", "red_1", "blue_0"]
+_SPECS_OF_AGENTS = [
+    Agents.specs(
+        _NAMES, TensorSpec(3), _DISCRETE, masks=_MASKED["action_mask"], state=TensorSpec(2)
+    ),
+    Agents.specs(_NAMES, TensorSpec(3), _CONTINUOUS),
+]
 
 
 def check_algorithm(
@@ -33,6 +42,7 @@ def check_algorithm(
     observation_spec: Nest = None,
     action_spec: Nest = None,
     *,
+    agents: bool = False,
     skip: Collection[str] = (),
     steps: int = 30_000,
 ) -> None:
@@ -48,6 +58,8 @@ def check_algorithm(
         observation_spec: The specs to check with. By default those of a masked discrete, a
             continuous and a mixed action, apart from any that raise an `UnsupportedSpecError`.
         action_spec: Goes with `observation_spec`.
+        agents: Check it with several agents, which come and go, and on the probes of those. That
+            is the default for an algorithm that refuses the specs of one.
         skip: Checks to leave out, beside the algorithm's `skipped_checks`. "truncation" leaves out
             its probe too, for a method that has no values to bootstrap from.
         steps: The most that learning a probe may take.
@@ -64,7 +76,8 @@ def check_algorithm(
         raise ValueError("Give both observation_spec and action_spec, or neither.")
     cases = [(observation_spec, action_spec)]
     if action_spec is None:
-        cases = [specs for specs in _SPECS if _supports(make, *specs)]
+        cases = [specs for specs in _SPECS if not agents and _supports(make, *specs)]
+        cases = cases or [specs for specs in _SPECS_OF_AGENTS if _supports(make, *specs)]
         require(cases, "The algorithm refuses all the usual specs. Pass some that it takes.")
     skip = {*skip, *build(make, StillWorld(*cases[0])).skipped_checks}
     for specs in cases:
@@ -77,8 +90,12 @@ def check_algorithm(
                 error.add_note(f"In the check {name!r}, with observation and action {specs}.")
                 raise
     if "learning" not in skip:
-        has_memory = _has_memory(make, *cases[0])
-        for probe in _probes("truncation" not in skip, has_memory, partial(_supports, make)):
+        supports = partial(_supports, make)
+        if kinds_in(cases[0][0]):
+            chosen = _probes_of_agents(supports)
+        else:
+            chosen = _probes("truncation" not in skip, _has_memory(make, *cases[0]), supports)
+        for probe in chosen:
             check_learns(make, probe, steps)
 
 
@@ -106,3 +123,8 @@ def _probes(truncation: bool, memory: bool, supports: partial[bool]) -> list[pro
         *[probes.MemoryProbe(continuous)] * memory,
     ]
     return [probe for probe in chosen if supports(probe.observation_spec, probe.action_spec)]
+
+
+def _probes_of_agents(supports: partial[bool]) -> list[probes.Probe]:
+    continuous = not supports(CreditProbe().observation_spec, CreditProbe().action_spec)
+    return [CreditProbe(continuous), DeathProbe(continuous)]

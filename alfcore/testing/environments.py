@@ -14,7 +14,7 @@ from alfcore.distributions import RandomActions
 from alfcore.environments import AlfEnvironment, make_env
 from alfcore.environments.base import NotResumableError
 from alfcore.environments.blueprint import exists_already
-from alfcore.environments.gym.snapshots import plain_attributes, restore, snapshot
+from alfcore.environments.gym.snapshots import is_replayable, plain_attributes, restore, snapshot
 from alfcore.seeding import seeded
 from alfcore.specs import validate
 from alfcore.specs.values import clipped_zeros
@@ -123,7 +123,7 @@ def _warn_of_unsaved_attributes(
     env: gymnasium.Env[Any, Any], outer: AlfEnvironment, steps: int
 ) -> None:
     """Warn of attributes that `load_state_dict` misses. They may be scratch, so it is no error."""
-    if not issubclass(type(env), Stateful):
+    if not issubclass(type(env), Stateful) or is_replayable(env):
         return
 
     def attributes() -> set[tuple[str, str]]:

@@ -56,7 +56,7 @@ class Probe(FunctionalEnvironment):
         return Moment((observation[..., 0] + 1) / 2, observation[..., 1])
 
 
-def _chance(action: Tensor) -> Tensor:
+def chance_of_one(action: Tensor) -> Tensor:
     """The probability of choice 1."""
     return (action[..., 0] + 1) / 2 if action.is_floating_point() else action.float()
 
@@ -85,7 +85,7 @@ class PolicyProbe(Probe):
         return torch.ones_like(state.cue)
 
     def regret(self, state: Moment, action: Nest, gamma: float) -> Tensor:
-        return (_chance(action) - state.cue).abs()
+        return (chance_of_one(action) - state.cue).abs()
 
 
 class MixedActionProbe(PolicyProbe):
@@ -96,7 +96,7 @@ class MixedActionProbe(PolicyProbe):
         self.action_spec = {"choice": _CHOICE, "number": _LEANING}
 
     def regret(self, state: Moment, action: Nest, gamma: float) -> Tensor:
-        wrong = action["choice"] - state.cue, _chance(action["number"]) - (1 - state.cue)
+        wrong = action["choice"] - state.cue, chance_of_one(action["number"]) - (1 - state.cue)
         return torch.stack(wrong).abs().mean(0)
 
 
@@ -126,7 +126,7 @@ class DiscountProbe(Probe):
     """Tests discounting: choice 0 earns 0.3 at once, and choice 1 earns 1 a step later."""
 
     def step(self, state: Moment, action: Nest) -> Transition:
-        is_last, waits = state.time > 0, torch.rand_like(state.cue) < _chance(action)
+        is_last, waits = state.time > 0, torch.rand_like(state.cue) < chance_of_one(action)
         reward = torch.where(is_last, 1.0, 0.3 * ~waits)
         return Transition(state._replace(time=state.time + 1), reward, is_last | ~waits)
 
@@ -134,7 +134,7 @@ class DiscountProbe(Probe):
         return torch.where(state.time > 0, 1.0, max(gamma, 0.3))
 
     def regret(self, state: Moment, action: Nest, gamma: float) -> Tensor:
-        return (_chance(action) - float(gamma > 0.3)).abs() * (state.time == 0)
+        return (chance_of_one(action) - float(gamma > 0.3)).abs() * (state.time == 0)
 
 
 class TruncationProbe(DiscountProbe):
@@ -171,4 +171,4 @@ class MemoryProbe(Probe):
         return torch.full_like(state.cue, gamma**self.gap)
 
     def regret(self, state: Moment, action: Nest, gamma: float) -> Tensor:
-        return (_chance(action) - state.cue).abs() * (state.time == self.gap)
+        return (chance_of_one(action) - state.cue).abs() * (state.time == self.gap)

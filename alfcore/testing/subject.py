@@ -90,7 +90,9 @@ class Subject:
             with torch.no_grad():
                 batch = preprocess(batch)
         stored = map_params(lambda leaf: leaf[0], batch.state)
-        return batch, (phase.initial_state or self.algorithm.initial_train_state)(stored, ROWS)
+        return batch, (phase.initial_state or self.algorithm.initial_train_state)(
+            stored, batch.valid.shape[1]
+        )
 
     def losses(self, experience: Experience) -> dict[str, Any]:
         """Those of all phases, on the same noise at each call."""

@@ -18,6 +18,7 @@ from tests.processes import ROOT
 PACKAGE = ROOT / "alfcore"
 FAMILIES = ["composed", "offline", "planning", "policy_gradient", "q_learning"]
 FILES = [file for family in FAMILIES for file in (PACKAGE / "algorithms" / family).glob("[!_]*.py")]
+FILES += [PACKAGE / "algorithms" / "multi_agent" / name for name in ("mappo.py", "mixing.py")]
 FILES += (ROOT / "examples").glob("*.py")
 
 

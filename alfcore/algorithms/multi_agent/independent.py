@@ -1,7 +1,7 @@
 """Independent learners: any single-agent algorithm, for each group of agents."""
 
 import dataclasses
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any, ClassVar, NamedTuple
 
@@ -11,13 +11,14 @@ from typing_extensions import override
 
 from alfcore import nest
 from alfcore.algorithms.base.algorithm import Algorithm, UnsupportedSpecError
+from alfcore.algorithms.multi_agent.grouping import members_by_group
 from alfcore.algorithms.naming import Factory, built_in, from_factory
 from alfcore.algorithms.toolkit.agent_group import AgentGroup
 from alfcore.algorithms.toolkit.option_groups import AgentOptions
 from alfcore.algorithms.toolkit.past_selves import PastSelves
 from alfcore.nest import Nest
 from alfcore.nest.structure import join_path
-from alfcore.networks.network import device_of, has_batch_norm
+from alfcore.networks.network import has_batch_norm
 from alfcore.options import options_of
 from alfcore.seeding import derive_seed
 from alfcore.specs import (
@@ -56,6 +57,8 @@ class MultiAgent(AgentOptions, Algorithm):
 
     Attributes:
         learners: The algorithm of each group, by its name.
+        trained: The names of the groups that are not frozen.
+        agent_groups: The `AgentGroup` of each.
 
     Example:
         >>> import alfcore
@@ -83,28 +86,31 @@ class MultiAgent(AgentOptions, Algorithm):
             raise UnsupportedSpecError("These specs are of one agent. Use PPO, DQN or SAC.")
         self.agent_groups: dict[str, AgentGroup] = {}
         self.learners: dict[str, Any] = {}
-        for name, members in self._members_by_group().items():
+        singled_out = [*self.frozen, *(self.group_learners or ())]
+        for name, members in members_by_group(agents, self.groups, singled_out).items():
             self._add(name, members)
-        for name in (self.group_learners or {}).keys() - self.learners.keys():
-            raise ValueError(f"group_learners has {name!r}, but the groups are {[*self.learners]}.")
         # A list, as a ModuleDict refuses some names, such as "train".
         self.members = nn.ModuleList(self.learners.values())
-        self.trained = self._freeze()
-        """The names of the groups that learn."""
-        self.past_selves = PastSelves(self.members, self.seed) if self.self_play else None
+        self.trained = [name for name in self.learners if name not in self.frozen]
+        if not self.trained:
+            raise ValueError(f"All groups are frozen, {list(self.learners)}, so none could learn.")
 
         sides = list(agents.sides.values())
         if self.self_play and len(sides) < 2:
             raise ValueError("self_play needs two or more teams or agents.")
+        self.past_selves = PastSelves(self.members, self.seed) if self.self_play else None
         side_of = [next(n for n, own in enumerate(sides) if name in own) for name in agents.names]
         learning = {name for group in self.trained for name in self.agent_groups[group].names}
-        self.side_of = nn.Buffer(torch.tensor(side_of), persistent=False)
-        self.learns = nn.Buffer(torch.tensor([n in learning for n in agents.names]), persistent=False)
+        learns = [name in learning for name in agents.names]
+        self._side_of = nn.Buffer(torch.tensor(side_of), persistent=False)
+        self._learns = nn.Buffer(torch.tensor(learns), persistent=False)
         self._sides = len(sides)
 
         self.state_spec = MultiAgentState(
             {
-                name: with_agent_axis(to_distribution_param_spec(self.learners[name].state_spec), group.size)
+                name: with_agent_axis(
+                    to_distribution_param_spec(self.learners[name].state_spec), group.size
+                )
                 for name, group in self.agent_groups.items()
             },
             {kind: TensorSpec(len(names), torch.bool) for kind, names in agents.kinds.items()},
@@ -141,8 +147,10 @@ class MultiAgent(AgentOptions, Algorithm):
             if self.past_selves:
                 learns = group.of_all(self.is_learning(state.side), 0)
                 past = acting(self.past_selves.opponent[number], *given)  # type: ignore[index]
-                pairs = (distributions_to_params(each[:2]) for each in (step, past))
-                steps[name] = AlgStep(*nest.where(learns, *pairs), step.info)
+                output, memory = nest.where(
+                    learns, *(distributions_to_params(each[:2]) for each in (step, past))
+                )
+                steps[name] = AlgStep(output, memory, step.info)
         infos = {name: self.agent_groups[name].unfold(x.info, 0) for name, x in steps.items()}
         return self._joined(steps, time_step, state)._replace(info=(infos, state.side))
 
@@ -156,7 +164,7 @@ class MultiAgent(AgentOptions, Algorithm):
 
     def is_learning(self, side: Any) -> Tensor:
         """For each agent whether it learns: `[N]`, or `[*side.shape, N]` in self-play."""
-        return self.learns & (side[..., None] == self.side_of) if self.self_play else self.learns
+        return self._learns & (side[..., None] == self._side_of) if self.self_play else self._learns
 
     def experience_of(self, name: str, experience: Experience) -> Experience:
         """The environments' experience as a group's learner sees it, `[T, B * size]`."""
@@ -186,10 +194,10 @@ class MultiAgent(AgentOptions, Algorithm):
 
     @override
     def phases(self) -> list[Phase]:
-        phases = [self._nested(n, phase) for n in self.trained for phase in self.learners[n].phases()]
-        if len({bool(self.learners[name].phases()[0].source.replay) for name in self.trained if self.learners[name].phases()}) > 1:
+        own = {name: self.learners[name].phases() for name in self.trained}
+        if len({bool(phases[0].source.replay) for phases in own.values() if phases}) > 1:
             raise ValueError("The groups that learn must be all on-policy, or all off-policy.")
-        return phases
+        return [self._nested(name, phase) for name in own for phase in own[name]]
 
     @override
     def fits(self) -> list[Fit]:
@@ -207,53 +215,21 @@ class MultiAgent(AgentOptions, Algorithm):
         each = {name: self.learners[name].logged_learning_rates() for name in self.trained}
         return {self._label(name, key): rate for name in each for key, rate in each[name].items()}
 
-    def _members_by_group(self) -> dict[str, list[str]]:
-        agents, groups = self.agents, self.groups
-        if isinstance(groups, Mapping):
-            named = {name: self._members(given) for name, given in groups.items()}
-        else:
-            each_alone = {name: [name] for name in agents.names}
-            named = dict({"kinds": {}, "teams": agents.teams, "separate": each_alone}[groups])
-        # What another option names gets a group of its own.
-        for name in [*self.frozen, *(self.group_learners or ())]:
-            if name not in named and name not in agents.kinds:
-                own = agents.members(name)
-                named = {key: [x for x in names if x not in own] for key, names in named.items()}
-                named[name] = own
-        placed = [name for names in named.values() for name in names]
-        for name in {name for name in placed if placed.count(name) > 1}:
-            raise ValueError(f"The agent {name!r} is in more than one of the groups.")
-        rest = {kind: [n for n in names if n not in placed] for kind, names in agents.kinds.items()}
-        for kind, names in rest.items():
-            whole_team = next((team for team, own in agents.teams.items() if own == names), kind)
-            if names:
-                named[next(key for key in (whole_team, *names) if key not in named)] = names
-        return {name: names for name, names in named.items() if names}
-
-    def _members(self, given: str | Sequence[str]) -> list[str]:
-        names = [given] if isinstance(given, str) else given
-        return [member for name in names for member in self.agents.members(name)]
-
     def _add(self, name: str, members: list[str]) -> None:
         factory, options = self.learner, dict(self.learner_options or {})
         if name in (self.group_learners or {}):
             factory, options = self.options["group_learners"][name], {}
-        kind = built_in().get(factory.lower()) if isinstance(factory, str) else partial(factory).func
+        kind = (
+            built_in().get(factory.lower()) if isinstance(factory, str) else partial(factory).func
+        )
         group = AgentGroup(self.agents, members, getattr(kind, "reads_global_state", False))
         # The first keeps the seed, so that one agent gets the weights of the algorithm alone.
         seed = derive_seed(self.seed, len(self.learners)) if self.learners else self.seed
         specs = group.observation_spec, group.action_spec
-        self.agent_groups[name], self.learners[name] = group, from_factory(factory, specs, seed, options)
-
-    def _freeze(self) -> list[str]:
-        frozen = {name for name in self.frozen if name in self.learners}
-        for name in set(self.frozen) - frozen:  # a kind, which several groups have shared out
-            frozen |= {key for key, group in self.agent_groups.items() if group.kind == name}
-        for name in frozen:
-            self.learners[name].requires_grad_(False)
-        if not (trained := [name for name in self.learners if name not in frozen]):
-            raise ValueError(f"All groups are frozen, {list(self.learners)}, so none could learn.")
-        return trained
+        learner = from_factory(factory, specs, seed, options)
+        if name in self.frozen:
+            learner.requires_grad_(False)
+        self.agent_groups[name], self.learners[name] = group, learner
 
     def _adopt_traits(self) -> None:
         first = self.learners[self.trained[0]]
@@ -262,16 +238,11 @@ class MultiAgent(AgentOptions, Algorithm):
             ignores_rewards=first.ignores_rewards,
             skipped_checks=first.skipped_checks,
         )
-        hidden = [
-            [
-                join_path(AGENTS, kind, "observation", path)
-                for name, group in self.agent_groups.items()
-                if group.kind == kind
-                for path in self.learners[name].critic_only
-            ]
-            for kind in self.agents.kinds
+        self.critic_only = [STATE] + [
+            join_path(AGENTS, group.kind, "observation", path)
+            for name, group in self.agent_groups.items()
+            for path in self.learners[name].critic_only
         ]
-        self.critic_only = [STATE, *(path for paths in hidden for path in paths)]
         for method in ("rollout_step", "predict_step"):
             if any(is_eager(getattr(learner, method)) for learner in self.learners.values()):
                 self.eager_methods.add(method)
@@ -303,13 +274,17 @@ class MultiAgent(AgentOptions, Algorithm):
         action, groups = {}, self.agent_groups
         for kind, names in self.agents.kinds.items():
             own = [name for name, group in groups.items() if group.kind == kind]
-            joined = nest.concatenate([groups[name].unfold(steps[name].output, 0) for name in own], 1)
+            joined = nest.concatenate(
+                [groups[name].unfold(steps[name].output, 0) for name in own], 1
+            )
             order = [member for name in own for member in groups[name].names]
             if order != list(names):
                 by_agent = dict(zip(order, nest.unstack(joined, 1), strict=True))
                 joined = nest.stack([by_agent[name] for name in names], 1)
             action[kind] = joined
-        learners = {n: groups[n].unfold(distributions_to_params(x.state), 0) for n, x in steps.items()}
+        learners = {
+            n: groups[n].unfold(distributions_to_params(x.state), 0) for n, x in steps.items()
+        }
         alive = {kind: own["alive"] for kind, own in step.observation[AGENTS].items()}
         return AlgStep(action, MultiAgentState(learners, alive, state.side))
 

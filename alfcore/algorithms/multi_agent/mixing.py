@@ -54,7 +54,7 @@ class VDN(AgentOptions, BatchOptions, BufferOptions, WindowOptions, RewardOption
     """Q-learning for a team, whose value is the sum of its agents' values.
 
     It is off-policy, takes discrete actions, and maximises the sum of the agents' rewards. Each
-    agent acts greedily on its own observation. Targets are double Q lambda-returns.
+    agent acts greedily on its own observation. Targets are double Q(lambda) returns.
 
     Example:
         >>> import alfcore
@@ -106,7 +106,7 @@ class VDN(AgentOptions, BatchOptions, BufferOptions, WindowOptions, RewardOption
         self.state_spec, self.critic_only = self.team.state_spec, self.team.critic_only
 
     def mix(self, values: Tensor, observation: Nest, as_target: bool) -> Tensor:
-        """The team's value, `[T, B]`, from its agents' values, `[T, B, N]`."""
+        """The team's value, `[..., T, B]`, from its agents' values, `[..., T, B, N]`."""
         return values.sum(-1)
 
     @override
@@ -145,17 +145,17 @@ class VDN(AgentOptions, BatchOptions, BufferOptions, WindowOptions, RewardOption
 
     @override
     def train_step(self, experience: Experience, state: Nest) -> AlgStep:
-        steps, taken, best, memories = experience.time_step, [], [], {}
+        steps, by_group, memories = experience.time_step, [], {}
         for name, learner in self._learners.items():
             own, group = experience.extras[name], self.team.agent_groups[name]
-            *values, memories[name] = _values_of(learner, own, *state[name])
-            for of_team, value in zip((taken, best), values, strict=True):
-                of_team.append(group.unfold(torch.where(own.counts, value, 0.0), 1))
-        value = self.mix(torch.cat(taken, -1), steps.observation, as_target=False)
+            values, memories[name] = _values_of(learner, own, *state[name])
+            by_group.append(group.unfold([torch.where(own.counts, x, 0.0) for x in values], 1))
+        taken, *of_target = nest.concatenate(by_group, -1)
+        value = self.mix(taken, steps.observation, as_target=False)
         with torch.no_grad():
-            next_value = self.mix(torch.cat(best, -1), steps.observation, as_target=True)
-        terms = steps.reward, next_value, steps.step_type, steps.discount
-        error = value - ops.td_lambda_return(*terms, self.gamma, self.td_lambda)
+            of_taken, of_best = self.mix(torch.stack(of_target), steps.observation, as_target=True)
+        terms = steps.reward, of_taken, of_best, steps.step_type, steps.discount
+        error = value - ops.q_lambda_return(*terms, self.gamma, self.td_lambda)
         return AlgStep((), memories, LossInfo({"value": error.square() / 2}, {"value": value}))
 
     @override
@@ -184,16 +184,17 @@ class VDN(AgentOptions, BatchOptions, BufferOptions, WindowOptions, RewardOption
 
 def _values_of(
     learner: DQN, own: Columns, memory: Nest, target_memory: Nest
-) -> tuple[Tensor, Tensor, Nest]:
-    """Q of the action taken, the target's Q of the trained network's best action, and memories."""
+) -> tuple[list[Tensor], Nest]:
+    """Q of the action taken; the target's Q of that and of the best action; and the memories."""
     critic, target, steps = learner.critic, learner.target.network, own.time_step
     percept, first = learner.percept(steps), steps.is_first()
     features, memory = critic.encoder(percept, memory, first)
     with torch.no_grad(), mode(critic, training=False):
         best, _ = learner.best(critic, features.detach(), steps.observation)
         target_features, target_memory = target.encoder(percept, target_memory, first)
-        best_value = target.values.of(target_features, best)[0]
-    return critic.values.of(features, own.action)[0], best_value, (memory, target_memory)
+        table = target.values(target_features)
+        of_target = [table.expected(target.values.chances(x))[0] for x in (own.action, best)]
+    return [critic.values.of(features, own.action)[0], *of_target], (memory, target_memory)
 
 
 class Mixer(nn.Module):
@@ -211,7 +212,7 @@ class Mixer(nn.Module):
         first_weights, first_bias, last_weights, last_bias = parts
         first_weights = first_weights.abs().unflatten(-1, (values.shape[-1], -1))
         hidden = nn.functional.elu((values[..., None] * first_weights).sum(-2) + first_bias)
-        return (hidden * last_weights.abs()).sum(-1) + last_bias[..., 0]
+        return (hidden * last_weights.abs()).sum(-1) + last_bias[..., 0]  # type: ignore[no-any-return]
 
 
 class QMIX(VDN):
@@ -229,7 +230,7 @@ class QMIX(VDN):
     """
 
     mixer_size: Count = 32
-    """The width of the mixer's hidden layer. The network that gives its weights is twice as wide."""
+    """The width of the mixer's hidden layer. Its hypernetwork is twice as wide."""
 
     @override
     def build(self) -> None:

@@ -33,7 +33,9 @@ class GlobalState:
         if STATE in agents.observation_spec:
             self.spec = agents.observation_spec[STATE]
             return
-        self._kinds = {kind: own["observation"] for kind, own in agents.observation_spec[AGENTS].items()}
+        self._kinds = {
+            kind: own["observation"] for kind, own in agents.observation_spec[AGENTS].items()
+        }
         self.spec = {
             kind: {
                 "observation": nest.map_structure(lambda leaf: reshaped(leaf, (leaf.numel,)), spec),
@@ -46,12 +48,16 @@ class GlobalState:
         """The state in a batch or a sequence of observations."""
         if self._kinds is None:
             return observation[STATE]
-        return {kind: self._seen_by(own, self._kinds[kind]) for kind, own in observation[AGENTS].items()}
+        return {
+            kind: self._seen_by(own, self._kinds[kind]) for kind, own in observation[AGENTS].items()
+        }
 
     @staticmethod
     def _seen_by(own: Mapping[str, Any], spec: Nest) -> Nest:
         goes_on = _goes_on(own)
-        seen = nest.where(goes_on, own["observation"], clipped_zeros(spec, goes_on.shape[:-1], goes_on.device))
+        seen = nest.where(
+            goes_on, own["observation"], clipped_zeros(spec, goes_on.shape[:-1], goes_on.device)
+        )
         flat = nest.map_structure(lambda leaf: leaf.flatten(goes_on.ndim - 1), seen)
         return {"observation": flat, "alive": goes_on}
 
@@ -110,8 +116,9 @@ class AgentGroup:
         axis = step.step_type.ndim - 1
         own = step.observation[AGENTS][self.kind]
         alive, goes_on, was_alive = self.of_kind((own["alive"], _goes_on(own), was_alive), axis)
-        whole = step._replace(observation=(), prev_action=(), reward=())
-        whole = self.repeat(whole, axis)
+        whole: TimeStep = self.repeat(
+            step._replace(observation=(), prev_action=(), reward=()), axis
+        )
         is_first = whole.is_first() | (alive & ~was_alive)
         step_type = torch.where(is_first, StepType.FIRST, whole.step_type)
         has_ended = whole.is_last() | ~(alive | is_first)

@@ -58,8 +58,12 @@ class StackedSpaces:
 
         agents = Agents(observation, action)
         self.names, self.arrays = agents.names, AgentArrays(agents)
-        entries = {key: gym_space_from_tensor_spec(x, as_boxes=True) for key, x in observation.items()}
-        self.observation = spaces.Dict(entries | ({} if state_space is None else {STATE: state_space}))
+        entries = {
+            key: gym_space_from_tensor_spec(x, as_boxes=True) for key, x in observation.items()
+        }
+        self.observation = spaces.Dict(
+            entries | ({} if state_space is None else {STATE: state_space})
+        )
         self.action = gym_space_from_tensor_spec(action)
         self.reward = spaces.Box(-np.inf, np.inf, (len(self.names),))
         self._action_spaces = {name: leaf_spaces(space) for name, space in action_spaces.items()}
@@ -76,7 +80,9 @@ class StackedSpaces:
         try:
             each = [np.asarray(by_agent.get(name, 0.0), float).item() for name in self.names]
         except (TypeError, ValueError):
-            raise ValueError(f"Each reward must be one number, but got {by_agent!r:.200}.") from None
+            raise ValueError(
+                f"Each reward must be one number, but got {by_agent!r:.200}."
+            ) from None
         return np.array(each, np.float32)
 
 
@@ -109,4 +115,7 @@ def _keys(kinds: list[list[str]]) -> list[str]:
     if len(kinds) == 1:
         return [min(teams[0]) if len(teams[0]) == 1 else "agent"]
     is_own = [len(own) == 1 and sum(own <= other for other in teams) == 1 for own in teams]
-    return [min(own) if alone else names[0] for names, own, alone in zip(kinds, teams, is_own, strict=True)]
+    return [
+        min(own) if alone else names[0]
+        for names, own, alone in zip(kinds, teams, is_own, strict=True)
+    ]

@@ -25,9 +25,14 @@ def pays_each_agent(env: gymnasium.Env[Any, Any]) -> bool:
     actions.seed(0)
     try:
         env.reset(seed=0)
-        return bool(np.shape(env.step(actions.sample())[1]) == (len(actions),))
+        reward: Any = env.step(actions.sample())[1]
+        return bool(np.shape(reward) == (len(actions),))
     except Exception:  # the action may be illegal; a real fault shows again, with its context
         return False
+
+
+def tuple_names(count: int) -> list[str]:
+    return [f"agent_{number}" for number in range(count)]
 
 
 class TupleAgents(gymnasium.Wrapper[Any, Any, Any, Any]):
@@ -38,7 +43,7 @@ class TupleAgents(gymnasium.Wrapper[Any, Any, Any, Any]):
 
     def __init__(self, env: Any) -> None:
         super().__init__(env)
-        self._names = [f"agent_{number}" for number in range(len(env.action_space))]
+        self._names = tuple_names(len(env.action_space))
         by_agent = self._by_agent(env.observation_space), self._by_agent(env.action_space)
         self._spaces = StackedSpaces(*by_agent, state_space=None, has_info_masks=False)
         self.observation_space, self.action_space = self._spaces.observation, self._spaces.action
@@ -76,5 +81,4 @@ class TupleAgents(gymnasium.Wrapper[Any, Any, Any, Any]):
         return dict(zip(self._names, values, strict=True))
 
     def _flags(self, flags: Any) -> dict[str, Any]:
-        is_list = isinstance(flags, list | tuple) or getattr(flags, "ndim", 0)
-        return self._by_agent(flags) if is_list else dict.fromkeys(self._names, flags)
+        return self._by_agent(flags) if np.ndim(flags) else dict.fromkeys(self._names, flags)

@@ -15,8 +15,9 @@ from alfcore.environments.base import generators_of
 from alfcore.networks.network import mode
 from alfcore.options import Count, Whole, checked
 from alfcore.seeding import seeded
+from alfcore.specs.agents import kinds_in
 from alfcore.steps import TimeStep
-from alfcore.training.acting.opponents import Match, Opponent
+from alfcore.training.acting.opponents import OPPONENT_REWARD, Match, Opponent, TeamMatch
 from alfcore.training.checks import Environment, require_match, require_step
 from alfcore.training.episodes import EpisodeSummary, EpisodeTracker, summarize
 from alfcore.training.resources import move, using_threads
@@ -65,9 +66,15 @@ class Evaluation:
             f"mean return {self.mean_return:.2f} +/- {self.std_return:.2f} over "
             f"{len(self.returns)} episodes, mean length {self.mean_length:.1f}"
             + (f", score {score}" if score != f"{self.mean_return:.2f}" else "")
+            + "".join(f", {name} {value:.2f}" for name, value in self._of_agents().items())
             + "".join(f", {name} {self.metrics[name]:.0%}" for name in shares)
             + (f", {self.capped} cut off" if self.capped else "")
         )
+
+    def _of_agents(self) -> dict[str, float]:
+        """With several agents, the mean return is their sum. These tell it apart."""
+        names = {"return_per_agent": "per agent", f"info/{OPPONENT_REWARD}/sum": "opponent"}
+        return {label: self.metrics[name] for name, label in names.items() if name in self.metrics}
 
 
 @checked
@@ -79,6 +86,7 @@ def evaluate(
     seed: Whole | None = None,
     explore: bool = False,
     opponent: Opponent | None = None,
+    team: str | None = None,
     max_episode_steps: Count = 30_000,
     device: str | torch.device | None = None,
     on_step: Callable[[TimeStep], Any] = lambda _: None,
@@ -97,7 +105,9 @@ def evaluate(
         seed: Reseeds the environment, and seeds the policy's sampling.
         explore: Act with `rollout_step`, as in training.
         opponent: The other player of a two-player game; by default a random one. The sides
-            alternate between episodes, and returns are the algorithm's.
+            alternate between episodes, and returns are the algorithm's. With several agents, it
+            plays all teams but one, and the higher return wins.
+        team: The team or agent that the algorithm plays in every episode against the opponent.
         max_episode_steps: Cut an episode off after this many steps, with a warning.
         device: Move the algorithm to this device first.
         on_step: Called with each `TimeStep` that the environment returns.
@@ -116,7 +126,11 @@ def evaluate(
     if seed is not None:
         env.seed(seed)
     generators = generators_of(env)
-    if opponent is not None or env.players == 2:
+    if team is not None and (opponent is None or not kinds_in(env.observation_spec())):
+        raise ValueError("team needs an opponent, and an environment of several agents.")
+    if opponent is not None and kinds_in(env.observation_spec()):
+        env = TeamMatch(env, opponent, team)
+    elif opponent is not None or env.players == 2:
         env = Match(env, "random" if opponent is None else opponent)
     quotas = [len(range(row, episodes, env.batch_size)) for row in range(env.batch_size)]
     finished: list[EpisodeSummary] = []
@@ -158,7 +172,8 @@ def evaluate(
         )
     returns, lengths = [e.total_reward for e in finished], [e.length for e in finished]
     metrics = summarize(finished)
-    if isinstance(env, Match):
-        signs = np.sign(returns)
+    if isinstance(env, Match | TeamMatch):
+        theirs = [episode.details.get(f"info/{OPPONENT_REWARD}/sum", 0.0) for episode in finished]
+        signs = np.sign(np.subtract(returns, theirs))
         metrics |= {name: float(np.mean(signs == sign)) for name, sign in _OUTCOMES.items()}
     return Evaluation(returns, lengths, metrics, capped)

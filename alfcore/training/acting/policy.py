@@ -18,12 +18,13 @@ from alfcore.nest import Nest
 from alfcore.networks.network import mode
 from alfcore.options import Count, check_option
 from alfcore.seeding import RandomState, drawing_from, seeded
-from alfcore.specs import clip_to_spec
+from alfcore.specs import Agents, clip_to_spec
 from alfcore.specs.padded import Padding
 from alfcore.specs.spaces import cast_to_space, gym_space_from_tensor_spec, leaf_spaces
 from alfcore.specs.values import clipped_zeros
 from alfcore.steps import StepType, TimeStep, restart
 from alfcore.steps.experience import is_eager
+from alfcore.training.acting.by_agent import ByAgent
 from alfcore.training.resources import move
 
 
@@ -58,7 +59,8 @@ class Policy:
     It holds the algorithm's recurrent state, so call `reset` before each episode. With the
     argument `reset`, a call takes a batch, whose rows are separate episodes. Observations may
     lack the leaves that are `critic_only`, and the `step_index`. Sequences and graphs need no
-    padding.
+    padding. With several agents, it maps a dict or a tuple of their observations to one of their
+    actions, and needs no global state.
 
     Args:
         algorithm: The algorithm, which acts with `predict_step`.
@@ -99,6 +101,8 @@ class Policy:
         self._actions = leaves_of(algorithm.action_spec, "action")
         own_space = gym_space_from_tensor_spec(algorithm.action_spec)
         self._spaces = leaf_spaces(own_space if action_space is None else action_space)
+        agents = Agents(algorithm.observation_spec, algorithm.action_spec)
+        self._by_agent = ByAgent(agents, algorithm.critic_only) if agents else None
         self._seeds = None if seed is None else np.random.default_rng(seed)
         self.reset()
 
@@ -120,7 +124,7 @@ class Policy:
             reset: For a batch, a flag for each row, which is true where an episode starts.
         """
         action, *_ = self._advance(observation, info, reward, reset)
-        return self._gym_action(action, is_batch=reset is not None)
+        return self._gym_action(action, observation, is_batch=reset is not None)
 
     @torch.no_grad()
     def decide(
@@ -138,7 +142,7 @@ class Policy:
                 log_prob = compute_log_probability(policy, action)
         row = 0 if reset is None else slice(None)
         numbers = (x if x is None else x.numpy(force=True)[row] for x in (value, log_prob))
-        return Decision(self._gym_action(action, reset is not None), *numbers)
+        return Decision(self._gym_action(action, observation, reset is not None), *numbers)
 
     @torch.no_grad()
     def _advance(
@@ -149,6 +153,9 @@ class Policy:
         observations, infos = [observation], [info]
         if reset is not None:
             observations, infos = (_each_row(x, len(rows.calls)) for x in (observation, info))
+        if self._by_agent:
+            observations = list(map(self._by_agent.observation, observations, infos))
+            reward = self._by_agent.reward(reward)
         action_spec, is_first = self.algorithm.action_spec, rows.calls == 0
         time_step = restart(self._read(observations, infos, rows), action_spec, batched=True)
         time_step, total = time_step.to(self._device), rows.reward
@@ -188,14 +195,17 @@ class Policy:
         fresh = _Rows(self.algorithm.initial_state(size), action, reward, calls)
         return nest.where(torch.tensor(flags, device=device).bool(), fresh, rows) if rows else fresh
 
-    def _gym_action(self, action: Nest, is_batch: bool) -> Nest:
+    def _gym_action(self, action: Nest, observation: Nest, is_batch: bool) -> Nest:
         arrays = nest.flatten(nest.tensor_to_array(action))
         for leaf, array in zip(self._actions, arrays, strict=True):
             if faults := leaf.faults(array):
                 raise FloatingPointError(f"The policy's {next(iter(faults.values()))}")
         arrays = arrays if is_batch else [array[0] for array in arrays]
         leaves = map(cast_to_space, arrays, nest.flatten(self._spaces))
-        return nest.pack_sequence_as(self.algorithm.action_spec, leaves)
+        action = nest.pack_sequence_as(self.algorithm.action_spec, leaves)
+        if not self._by_agent:
+            return action
+        return (self._by_agent.actions if is_batch else self._by_agent.action)(action, observation)
 
     @contextlib.contextmanager
     def _own_noise(self) -> Iterator[None]:

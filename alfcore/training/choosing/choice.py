@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from alfcore.algorithms import Algorithm
+from alfcore.algorithms import AgentOptions, Algorithm
 from alfcore.data import Dataset
 from alfcore.networks.backbones import BuiltInBackbone
 from alfcore.options import Count, check_option, options_of, suggest
@@ -78,10 +78,11 @@ def task_of(env: Any, steps: Any, data: Any, device: Any, init_from: Any) -> Tas
 def choose(task: Task, options: Mapping[str, Any]) -> Recipe:
     """The best recipe whose algorithm has all these options, without what they override."""
     recipes = list(recipes_for(task, options))
+    of_agents = options_of(AgentOptions) if task.agents else {}
     for recipe in recipes:
-        if options.keys() <= options_of(recipe.algorithm).keys():
+        if options.keys() <= (options_of(recipe.algorithm) | of_agents).keys():
             return _overridden(recipe, options, is_first=recipe is recipes[0])
-    known = options_of(recipes[0].algorithm)
+    known = options_of(recipes[0].algorithm) | of_agents
     name = next(name for name in options if name not in known)
     raise TypeError(
         f"auto chooses {recipes[0].algorithm.__name__} here, which has no option {name!r}, and no "

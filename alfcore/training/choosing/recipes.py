@@ -9,9 +9,12 @@ from alfcore.algorithms import (
     CQL,
     DQN,
     IQL,
+    MAPPO,
     PPO,
     PQN,
+    QMIX,
     RLPD,
+    SAC,
     Algorithm,
     AlphaZero,
     MuZero,
@@ -49,7 +52,7 @@ def recipes_for(task: Task, given: Mapping[str, Any]) -> Iterator[Recipe]:
         yield _self_play(task)
     else:
         shared = _for_every_algorithm(task)
-        for recipe in _by_trial_and_error(task, given):
+        for recipe in (_for_agents if task.agents else _by_trial_and_error)(task, given):
             yield recipe._replace(options=shared | recipe.options)
 
 
@@ -79,6 +82,31 @@ def _by_trial_and_error(task: Task, given: Mapping[str, Any]) -> Iterator[Recipe
         yield replaying(task, given, f"replay makes the most of {task.steps:,} steps")
     yield _ppo(task, "it is the quickest for discrete actions and plain observations")
     yield replaying(task, given, "")
+
+
+def _for_agents(task: Task, given: Mapping[str, Any]) -> Iterator[Recipe]:
+    """Specs do not tell whether agents with a reward each cooperate, so each learns for its own."""
+    can_mix = task.is_discrete and not given.get("critic_only")
+    has_one_reward = bool(task.env and not task.env.reward_spec().shape)
+    if can_mix and has_one_reward:
+        yield Recipe(
+            QMIX,
+            "the agents share one reward, which it divides among them",
+            _replay_options(task),
+            16,
+        )
+    if task.data or (task.steps < _FEW_STEPS and task.is_bounded):
+        reason = (
+            "replay can use the data"
+            if task.data
+            else f"replay makes the most of {task.steps:,} steps"
+        )
+        yield Recipe(DQN if can_mix else SAC, reason, _replay_options(task))
+    yield Recipe(MAPPO, "it suits agents that cooperate and agents that compete", {}, 16)
+    if can_mix:
+        yield Recipe(QMIX, "", _replay_options(task), 16)
+    if task.is_bounded:
+        yield Recipe(DQN if can_mix else SAC, "", _replay_options(task))
 
 
 def _for_every_algorithm(task: Task) -> dict[str, Any]:

@@ -11,7 +11,7 @@ from alfcore.environments import AlfEnvironment
 from alfcore.environments.functional import FunctionalBatch
 from alfcore.nest import Nest
 from alfcore.networks.inputs.encoders import MAX_BOARD_SIDE, image_axes
-from alfcore.specs import TensorSpec
+from alfcore.specs import Agents, TensorSpec
 from alfcore.specs.masks import is_for_networks
 
 
@@ -35,6 +35,10 @@ class Task:
         if self.data is None:
             raise ValueError("auto needs an env, or data to learn from.")
         return self.data.observation_spec, self.data.action_spec
+
+    @property
+    def agents(self) -> Agents:
+        return Agents(*self.specs)
 
     @property
     def is_discrete(self) -> bool:

@@ -1,18 +1,18 @@
 """The first iterations of a run that starts from a parent's policy."""
 
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from os import PathLike
 from pathlib import Path
 
 from alfcore import nest
-from alfcore.algorithms import BC, Algorithm, HasActionDistribution, HasValue
+from alfcore.algorithms import BC, Algorithm, HasActionDistribution, HasValue, MultiAgent
 from alfcore.algorithms.base.checks import require_same_specs
 from alfcore.networks import Weights
 from alfcore.networks.network import device_of
 from alfcore.steps import Experience, TimeStep
 from alfcore.training import planning
-from alfcore.training.inheriting import copying
+from alfcore.training.inheriting import copying, groups
 from alfcore.training.inheriting.distilling import distil, widen
 from alfcore.training.learning.brake import Brake
 from alfcore.training.learning.learner import Learner
@@ -38,7 +38,11 @@ class WarmStart:
     """
 
     def __init__(
-        self, source: str | PathLike[str] | Algorithm, child: Algorithm, allow_import: bool
+        self,
+        source: str | PathLike[str] | Algorithm,
+        child: Algorithm,
+        allow_import: bool,
+        init_groups: Sequence[str] = (),
     ) -> None:
         if isinstance(source, Algorithm):
             parent, self.parent_name = source, f"{type(source).__name__}, given from Python"
@@ -48,6 +52,11 @@ class WarmStart:
             self.parent_name = f"{type(parent).__name__} at step {saved.steps:,} of {place}"
         require_same_specs(child, parent.observation_spec, parent.action_spec, "The parent's")
         self._parent, self._child = parent.to(device_of(child)), child
+        if (team := groups.team_in(child)) and (parents_team := groups.team_in(parent)):
+            self._start_groups(parents_team, team, init_groups)
+            return
+        if init_groups:
+            raise ValueError("init_groups is for algorithms with groups of agents.")
         self._loaded = copying.copy_alike(parent, child)
         self._fresh = [name for name, _ in copying.parts_of(child) if name not in self._loaded]
         is_whole = type(parent) is type(child) and bool(self._loaded) and not self._fresh
@@ -82,6 +91,13 @@ class WarmStart:
         self._teach(seen, _LAST_LESSON_UPDATES, learner)
         if brake:
             brake.statistics = statistics
+
+    def _start_groups(self, parent: MultiAgent, child: MultiAgent, wanted: Sequence[str]) -> None:
+        """Groups are only copied. So is the rest, such as a mixer, if all of them are wanted."""
+        if not wanted:
+            copying.copy_alike(self._parent, self._child)
+        self._loaded, self._distils = groups.copy_groups(parent, child, wanted), False
+        self._fresh = [name for name in child.learners if name not in self._loaded]
 
     def _keep(self, experience: Experience | None, seen: list[TimeStep], learner: Learner) -> None:
         """Keep the steps that an iteration has collected, or offline some of the dataset's."""

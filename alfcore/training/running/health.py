@@ -12,6 +12,7 @@ from alfcore.algorithms import Agent
 from alfcore.networks.inputs.encoders import leaf_kind
 from alfcore.networks.inputs.normalizers import ImageNormalizer
 from alfcore.specs import BoundedTensorSpec
+from alfcore.specs.agents import AGENTS, kinds_in
 from alfcore.specs.masks import is_for_networks
 from alfcore.specs.padded import Padding
 from alfcore.steps import Experience
@@ -53,6 +54,11 @@ class Health:
         specs = {"observation": self._algorithm.observation_spec}
         self._padding, paths = Padding(specs), [path for path, _ in nest.flatten_with_path(specs)]
         self._observation_specs = dict(zip(paths, self._padding.unpadded_specs(), strict=True))
+        self._flags_of_agents = {
+            f"observation.{AGENTS}.{kind}.{flag}"
+            for kind in kinds_in(self._algorithm.observation_spec)
+            for flag in ("alive", "truncated")
+        }
         self._constant: dict[str, Tensor] = {}
         """The one value of each leaf that has not changed yet."""
         self._largest: dict[str, float] = {}
@@ -100,6 +106,7 @@ class Health:
         columns = zip(self._observation_specs, zip(*seen, strict=True), strict=True)
         for position, (path, column) in enumerate(columns):
             is_structure = position in self._padding.structure  # which may well stay the same
+            is_structure = is_structure or path in self._flags_of_agents
             if is_for_networks(path.removeprefix("observation.")) and not is_structure:
                 self._read_leaf(path, _joined(column))
         rewards = _joined([each.time_step.reward for each in rollouts])

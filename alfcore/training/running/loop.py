@@ -49,6 +49,7 @@ def train(
     data: Dataset | str | PathLike[str] | None = None,
     offline_steps: Whole | None = None,
     init_from: str | PathLike[str] | Algorithm | None = None,
+    init_groups: Sequence[str] = (),
     catch_up_steps: Whole | None = None,
     allow_import: bool = False,
     seed: Whole = 0,
@@ -87,6 +88,7 @@ def train(
             data alone. By default all do for BC and IQL, and else none.
         init_from: Start from the policy of this run, checkpoint file or, from Python, algorithm.
             Its class and networks may differ, as long as its specs fit.
+        init_groups: With several agents, the groups that start from it. By default all do.
         catch_up_steps: With init_from, the steps for which only the critic learns. By default 1,500
             with replay, and else 8 rollouts.
         allow_import: Import the modules that the run of init_from names, if you trust it.
@@ -169,7 +171,9 @@ def run_training(config: TrainConfig, make_learner: Callable[..., Learner] = Lea
                 checkpointer.with_saved_choices(config) if checkpointer else config, ranks
             )
             if config.init_from and not (checkpointer and checkpointer.saved_steps):
-                warm_start = WarmStart(config.init_from, algorithm, config.allow_import)
+                warm_start = WarmStart(
+                    config.init_from, algorithm, config.allow_import, config.init_groups
+                )
             run = _begin(config, dataset, ranks, make_learner)
         stack.callback(run._pause)
         parent = warm_start.parent_name if warm_start else None

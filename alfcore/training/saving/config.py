@@ -4,6 +4,7 @@ import functools
 import inspect
 import json
 import platform
+import sys
 from collections.abc import Iterator
 from importlib.metadata import version
 from os import PathLike
@@ -37,7 +38,7 @@ _SAVED = (
     "tensorboard log_every eval_every eval_episodes checkpoint_every checkpoint_seconds "
     "save_replay best_by best_is rank_timeout"
 )
-_SAVED_IF_SET = ("eval_shares_env", "autocast", "trackers")
+_SAVED_IF_SET = ("eval_shares_env", "autocast", "trackers", "init_groups")
 
 
 def make_config(
@@ -167,7 +168,20 @@ def _with_package(source: Any) -> Any:
         package = _package_of(spec.entry_point or spec.vector_entry_point)
         if package not in ("gymnasium", "__main__"):
             return f"{package}:{source}"
+    if getattr(source, "__module__", "") == "pettingzoo.utils.conversions":
+        return _module_with(source) or source
     return source
+
+
+def _module_with(parallel_env: Any) -> str | None:
+    """PettingZoo builds each game's `parallel_env` as a closure, which has no name of its own."""
+    owners = (
+        name
+        for name, x in list(sys.modules.items())
+        if getattr(x, "__dict__", {}).get("parallel_env") is parallel_env
+    )
+    module = min((name for name in owners if name != "__main__"), key=len, default=None)
+    return module and f"{module}:parallel_env"
 
 
 def _package_of(entry_point: Any) -> str:

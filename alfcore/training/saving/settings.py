@@ -27,6 +27,7 @@ class TrainConfig:
     data: Dataset | str | PathLike[str] | None
     offline_steps: int | None
     init_from: str | PathLike[str] | Algorithm | None
+    init_groups: Sequence[str]
     catch_up_steps: int | None
     allow_import: bool
     seed: int
@@ -79,6 +80,8 @@ class TrainConfig:
             raise ValueError("init_from starts a new run, but the resumed one has no parent.")
         if self.catch_up_steps is not None and not (self.init_from or has_parent):
             raise ValueError("catch_up_steps is for a warm start, and needs init_from.")
+        if self.init_groups and not (self.init_from or has_parent):
+            raise ValueError("init_groups is for a warm start, and needs init_from.")
 
     def _check_run_dir(self) -> None:
         resumes_from_disk = isinstance(self.resume, str)
