@@ -6,7 +6,7 @@ INSTALL := $(BIN)/pip install --quiet --constraint constraints.txt
 .PHONY: bench-models bench-speed bench-search bench-replay
 .PHONY: bench-published bench-startup bench-scaling bench-simulator
 .PHONY: bench-control bench-race bench-steadiness bench-offline bench-warm-start
-.PHONY: bench-experiments
+.PHONY: bench-experiments bench-agents
 
 demo: .venv/installed
 	$(BIN)/alfcore train ppo CartPole-v1 --steps 100000
@@ -46,6 +46,9 @@ bench-warm-start: .venv/installed
 
 bench-experiments: .venv/installed
 	$(BIN)/python -m benchmarks.experiments $(ARGS)
+
+bench-agents: .venv/peers-installed
+	$(BIN)/python -m benchmarks.agents $(ARGS)
 
 bench-games: .venv/installed
 	$(BIN)/python -m benchmarks.games $(ARGS)

@@ -12,16 +12,18 @@ import torch
 
 from alfcore.algorithms import (
     DIAYN,
+    PPO,
     SAC,
     Agent,
     MemoryBasedPredictor,
+    MultiAgent,
     RewardPart,
     UnsupportedSpecError,
 )
 from alfcore.cli.train import built_in_algorithms
 from alfcore.options import options_of
 from alfcore.search import CEM
-from alfcore.specs import BoundedTensorSpec, PaddedGraph, PaddedSet, PointerSpec, TensorSpec
+from alfcore.specs import Agents, BoundedTensorSpec, PaddedGraph, PaddedSet, PointerSpec, TensorSpec
 from alfcore.testing.learning import build
 from alfcore.testing.subject import StillWorld
 
@@ -63,6 +65,7 @@ ACTIONS = {
     "mixed": ({"choice": _CHOICE, "numbers": _NUMBERS}, {"choice": TensorSpec(4, torch.bool)}),
     "pointer": (PointerSpec("observation", 4), TensorSpec(4, torch.bool)),
 }
+PADDED_MASKS = {"multi-discrete": TensorSpec((2, 3), torch.bool)}
 MEMORIES = [None, "lstm", "transformer", "external"]
 
 
@@ -76,7 +79,7 @@ def small(kind):
 
 
 def takes_memory(kind):
-    return "memory" in options_of(kind) or issubclass(kind, RewardPart)
+    return "memory" in options_of(kind) or issubclass(kind, RewardPart | MultiAgent)
 
 
 class Cell(NamedTuple):
@@ -85,9 +88,11 @@ class Cell(NamedTuple):
     action: str
     masked: bool
     memory: str | None
+    agents: bool = False
 
     def __str__(self):
-        return "-".join(filter(None, [*self[:3], "masked" * self.masked, self.memory]))
+        marks = "masked" * self.masked, self.memory, "agents" * self.agents
+        return "-".join(filter(None, [*self[:3], *marks]))
 
     @property
     def make(self):
@@ -99,11 +104,16 @@ class Cell(NamedTuple):
             options |= {name: small(kind) for name, kind in parts.items()}
         if issubclass(kind := ALGORITHMS[self.algorithm], RewardPart):
             return partial(Agent, reward=small(kind), controller=small(SAC), **options)
+        if kind is MultiAgent:
+            return partial(kind, learner=small(PPO), learner_options=options, self_play=True)
         return partial(small(kind), **options)
 
     @property
     def specs(self):
         observation, (action, mask) = OBSERVATIONS[self.observation], ACTIONS[self.action]
+        if self.agents or ALGORITHMS[self.algorithm].takes_agents:
+            mask = PADDED_MASKS.get(self.action, mask) if self.masked else ()
+            return Agents.specs(["red_0", "red_1", "blue_0"], observation, action, masks=mask)
         if not self.masked:
             return observation, action
         action = action.replace(target="seen") if self.action == "pointer" else action
@@ -123,6 +133,7 @@ CELLS = [
         Cell, itertools.product(ALGORITHMS, OBSERVATIONS, ACTIONS, [False, True], MEMORIES)
     )
     if not (cell.masked and cell.action == "continuous")  # there is nothing to mask
+    and not (cell.observation in PADDED and ALGORITHMS[cell.algorithm].takes_agents)
     and (cell.action != "pointer" or cell.observation in PADDED)
     and (cell.memory in (None, "lstm") or cell.observation not in PADDED)  # a core sees no items
     and (not cell.memory or takes_memory(ALGORITHMS[cell.algorithm]))
@@ -131,7 +142,7 @@ CELLS = [
 
 def richest(name):
     """A cell of this algorithm with as many features as it takes. Some have each memory."""
-    actions = dict.fromkeys(["dqn", "rainbow", "pqn"], "multi-discrete")
+    actions = dict.fromkeys(["dqn", "rainbow", "pqn", "vdn", "qmix"], "multi-discrete")
     action = (actions | dict.fromkeys(["ddpg", "td3", "td7", "rebrac"], "continuous")).get(
         name, "mixed"
     )

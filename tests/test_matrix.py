@@ -10,7 +10,7 @@ from tests.toys import assert_same_weights
 
 # What each method has no form for, as its paper defines it.
 LACKS = {
-    **{name: {"continuous", "mixed"} for name in ("dqn", "rainbow", "pqn")},
+    **{name: {"continuous", "mixed"} for name in ("dqn", "rainbow", "pqn", "vdn", "qmix")},
     **dict.fromkeys(["ddpg", "td3", "td7", "rebrac"], ACTIONS.keys() - {"continuous"}),
     "muzero": {"pointer"},
     **dict.fromkeys(["merlin", "mpc", "mbpo", "mbmpo"], PADDED),

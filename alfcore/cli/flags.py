@@ -119,7 +119,9 @@ def _flag_type(name: str, option: Option) -> Any:
         if len(named.kinds) == 1:
             metavar, read = "[KEY=VALUE ...]", partial(_read_only_kind, next(iter(named.kinds)))
     elif Mapping[str, Any] in choices:
-        metavar, read = "[KEY=VALUE ...]", read_pairs
+        words = _forms(option.annotation)
+        metavar = "|".join([*(word for word in words if word != "none"), "[KEY=VALUE ...]"])
+        read = lambda given: given[0] if " ".join(given) in words else read_pairs(given)  # noqa: E731
     elif lists == [_WRAPPER]:
         metavar = "[module:Wrapper[(KEY=VALUE,...)] ...]"
         read = lambda words: list(map(read_wrapper, words))  # noqa: E731

@@ -47,34 +47,6 @@ def td_lambda_return(
     return _solve_backwards(bias, gain=valid * discount * td_lambda)
 
 
-@torch.no_grad()
-def q_lambda_return(
-    rewards: Tensor,
-    action_values: Tensor,
-    best_values: Tensor,
-    step_types: Tensor,
-    discounts: Tensor,
-    gamma: Scalar,
-    td_lambda: Scalar,
-) -> Tensor:
-    """Return the Q(lambda) target with off-policy corrections (Harutyunyan et al. 2016).
-
-    G[t] = r[t+1] + gamma d[t+1] (max Q[t+1] + lambda (G[t+1] - Q[t+1])). Later steps add only
-    their surprise, so an action that explored does not lower the targets before it.
-
-    Args:
-        rewards: `TimeStep.reward`, `[T, B]`. Row t results from the action at t - 1.
-        action_values: Q of each step's action, shaped like `rewards`.
-        best_values: The largest Q of each step, shaped like `rewards`.
-        step_types: `TimeStep.step_type`, `[T, B]`. No return reaches past a LAST step.
-        discounts: `TimeStep.discount`, `[T, B]`, which is 0 where an episode terminated.
-        gamma: The discount factor.
-        td_lambda: At 0 it is the one-step target of Q-learning.
-    """
-    rewards = rewards + gamma * discounts * (best_values - action_values)
-    return td_lambda_return(rewards, action_values, step_types, discounts, gamma, td_lambda)
-
-
 def discounted_return(
     rewards: Tensor, values: Tensor, step_types: Tensor, discounts: Tensor, gamma: Scalar
 ) -> Tensor:

@@ -1,6 +1,6 @@
 """Datasets for the algorithms that learn from one."""
 
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 
@@ -20,6 +20,8 @@ _TRIES = 128
 
 class _Demonstrator(Algorithm):
     """In a probe it takes the best of many random legal actions, and elsewhere any one."""
+
+    takes_agents: ClassVar = True
 
     env: Any = None
     gamma: float = 0.99

@@ -146,7 +146,8 @@ class ReplayFeed(Feed):
             batch = self._eager_preprocess(map_params(lambda leaf: leaf.to(device), batch))
 
         def split(leaf: Tensor) -> Tensor:
-            return torch.unflatten(leaf, 1, (count, share)).transpose(0, 1).contiguous().to(device)
+            sizes = count, leaf.shape[1] // count  # a view may have made a column of each agent
+            return torch.unflatten(leaf, 1, sizes).transpose(0, 1).contiguous().to(device)
 
         return map_params(split, batch)  # type: ignore[no-any-return]
 

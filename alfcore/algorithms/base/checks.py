@@ -3,13 +3,14 @@
 from typing import Any
 
 from alfcore import nest
-from alfcore.algorithms.base.algorithm import Algorithm
+from alfcore.algorithms.base.algorithm import Algorithm, UnsupportedSpecError
 from alfcore.algorithms.toolkit.option_groups import Rules
 from alfcore.environments import FunctionalEnvironment
 from alfcore.environments.builtin.games import build_any
 from alfcore.environments.naming import built_in
 from alfcore.nest import Nest
 from alfcore.nest.structure import join_path
+from alfcore.specs.agents import kinds_in
 
 
 def require_same_specs(algorithm: Algorithm, observation: Nest, action: Nest, whose: str) -> None:
@@ -37,5 +38,10 @@ def as_rules(algorithm: Algorithm, model: Rules) -> FunctionalEnvironment:
     made = made if isinstance(made, FunctionalEnvironment) else build_any(made)
     if not isinstance(made, FunctionalEnvironment):
         raise ValueError(f"model must be a FunctionalEnvironment, but got {made!r}. Use MuZero.")
+    if kinds_in(made.observation_spec):
+        raise UnsupportedSpecError(
+            "A planner acts for one agent, but the model's observation is of several. Use SAC, "
+            "MAPPO or QMIX."
+        )
     require_same_specs(algorithm, made.observation_spec, made.action_spec, "The model's")
     return made

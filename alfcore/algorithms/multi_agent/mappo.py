@@ -1,6 +1,6 @@
 """Multi-agent PPO (Yu et al. 2022)."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import ClassVar
 
 from typing_extensions import override
@@ -28,8 +28,9 @@ class MAPPO(PPO):
 
     reads_global_state: ClassVar = True
 
-    hidden_sizes: Sequence[Count] = (64, 64)
     gae_lambda: Fraction = 0.9
+    epochs: Count = 5
+    batch_size: Count = 512
 
     @override
     def build(self) -> None:

@@ -23,7 +23,9 @@ from alfcore.algorithms.toolkit.option_groups import (
 )
 from alfcore.nest import Nest
 from alfcore.networks import (
+    MLP,
     Activation,
+    Backbone,
     EncodingNetwork,
     ObservationNormalizer,
     ReturnScale,
@@ -54,7 +56,7 @@ class VDN(AgentOptions, BatchOptions, BufferOptions, WindowOptions, RewardOption
     """Q-learning for a team, whose value is the sum of its agents' values.
 
     It is off-policy, takes discrete actions, and maximises the sum of the agents' rewards. Each
-    agent acts greedily on its own observation. Targets are double Q(lambda) returns.
+    agent acts greedily on its own observation. Targets are Peng's Q(lambda) returns, with double Q.
 
     Example:
         >>> import alfcore
@@ -70,6 +72,7 @@ class VDN(AgentOptions, BatchOptions, BufferOptions, WindowOptions, RewardOption
 
     hidden_sizes: Sequence[Count] = (128, 128)
     activation: Activation = "relu"
+    backbone: Backbone | None = MLP(norm="layer")
     learning_rate: Scheduled = Scheduled(LinearSchedule(1e-3))
     max_grad_norm: Positive | None = 10.0
     normalize_rewards: bool = True
@@ -78,7 +81,7 @@ class VDN(AgentOptions, BatchOptions, BufferOptions, WindowOptions, RewardOption
     """Updates for each step of an environment."""
     sequence_length: Count = 8
     """How many successive steps are replayed together. A lambda-return reaches no further."""
-    td_lambda: Fraction = 0.5
+    td_lambda: Fraction = 0.3
     """The lambda of the returns: from one-step targets (0) to the replayed returns (1)."""
     target_rate: Rate = 0.02
     """How far the target networks move towards the trained ones at each update."""
@@ -106,7 +109,7 @@ class VDN(AgentOptions, BatchOptions, BufferOptions, WindowOptions, RewardOption
         self.state_spec, self.critic_only = self.team.state_spec, self.team.critic_only
 
     def mix(self, values: Tensor, observation: Nest, as_target: bool) -> Tensor:
-        """The team's value, `[..., T, B]`, from its agents' values, `[..., T, B, N]`."""
+        """The team's value, `[T, B]`, from its agents' values, `[T, B, N]`."""
         return values.sum(-1)
 
     @override
@@ -150,12 +153,12 @@ class VDN(AgentOptions, BatchOptions, BufferOptions, WindowOptions, RewardOption
             own, group = experience.extras[name], self.team.agent_groups[name]
             values, memories[name] = _values_of(learner, own, *state[name])
             by_group.append(group.unfold([torch.where(own.counts, x, 0.0) for x in values], 1))
-        taken, *of_target = nest.concatenate(by_group, -1)
+        taken, best = nest.concatenate(by_group, -1)
         value = self.mix(taken, steps.observation, as_target=False)
         with torch.no_grad():
-            of_taken, of_best = self.mix(torch.stack(of_target), steps.observation, as_target=True)
-        terms = steps.reward, of_taken, of_best, steps.step_type, steps.discount
-        error = value - ops.q_lambda_return(*terms, self.gamma, self.td_lambda)
+            best = self.mix(best, steps.observation, as_target=True)
+        terms = steps.reward, best, steps.step_type, steps.discount
+        error = value - ops.td_lambda_return(*terms, self.gamma, self.td_lambda)
         return AlgStep((), memories, LossInfo({"value": error.square() / 2}, {"value": value}))
 
     @override
@@ -185,16 +188,15 @@ class VDN(AgentOptions, BatchOptions, BufferOptions, WindowOptions, RewardOption
 def _values_of(
     learner: DQN, own: Columns, memory: Nest, target_memory: Nest
 ) -> tuple[list[Tensor], Nest]:
-    """Q of the action taken; the target's Q of that and of the best action; and the memories."""
+    """Q of the action taken and the target's Q of the best action, and the next memories."""
     critic, target, steps = learner.critic, learner.target.network, own.time_step
     percept, first = learner.percept(steps), steps.is_first()
     features, memory = critic.encoder(percept, memory, first)
     with torch.no_grad(), mode(critic, training=False):
         best, _ = learner.best(critic, features.detach(), steps.observation)
         target_features, target_memory = target.encoder(percept, target_memory, first)
-        table = target.values(target_features)
-        of_target = [table.expected(target.values.chances(x))[0] for x in (own.action, best)]
-    return [critic.values.of(features, own.action)[0], *of_target], (memory, target_memory)
+        of_best = target.values.of(target_features, best)[0]
+    return [critic.values.of(features, own.action)[0], of_best], (memory, target_memory)
 
 
 class Mixer(nn.Module):
@@ -212,7 +214,9 @@ class Mixer(nn.Module):
         first_weights, first_bias, last_weights, last_bias = parts
         first_weights = first_weights.abs().unflatten(-1, (values.shape[-1], -1))
         hidden = nn.functional.elu((values[..., None] * first_weights).sum(-2) + first_bias)
-        return (hidden * last_weights.abs()).sum(-1) + last_bias[..., 0]  # type: ignore[no-any-return]
+        # Unscaled, the sum would magnify the agents' errors, and the targets would run away.
+        last_weights = last_weights.abs() / hidden.shape[-1] ** 0.5
+        return (hidden * last_weights).sum(-1) + last_bias[..., 0]  # type: ignore[no-any-return]
 
 
 class QMIX(VDN):

@@ -36,9 +36,9 @@ class ParallelAgents(gymnasium.Env[Any, Any]):
 
     def __init__(self, env: Any, has_info_masks: bool = False, needs_state: bool = True) -> None:
         self.parallel_env = env = _as_parallel(env)
-        _, infos = _checked("reset", env.reset())
         if not getattr(env, "possible_agents", None):
             raise TypeError(f"{type(env).__name__} must list its agents as possible_agents.")
+        _, infos = _checked("reset", env.reset())
         self._ids = {str(agent): agent for agent in env.possible_agents}
         self._spaces = StackedSpaces(
             {name: env.observation_space(agent) for name, agent in self._ids.items()},

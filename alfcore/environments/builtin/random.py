@@ -11,7 +11,7 @@ from alfcore.environments.base import AlfEnvironment
 from alfcore.nest import Nest
 from alfcore.options import Count, Fraction, check_option
 from alfcore.specs import ActionMasks, TensorSpec, clip_to_spec, sample_from_spec, validate
-from alfcore.specs.masks import ACTION_MASK, has_action_mask
+from alfcore.specs.masks import ACTION_MASK, choices_per_element, has_action_mask
 from alfcore.steps import StepType, TimeStep, restart
 from alfcore.steps.time_step import SCALAR_REWARD
 
@@ -97,9 +97,12 @@ class RandomAlfEnvironment(AlfEnvironment):
         observation = self._sample(self.observation_spec())
         if has_action_mask(observation):
             playable = torch.ones(self.batch_size, dtype=torch.bool)
-            for mask in self._masks(observation):
+            each = zip(self._masks(observation), nest.flatten(self.action_spec()), strict=True)
+            for mask, spec in each:
                 if mask is not None:
-                    playable &= mask.any(-1).reshape(self.batch_size, -1).all(-1)
+                    sizes = torch.tensor(choices_per_element(spec))
+                    legal = mask & (torch.arange(mask.shape[-1]) < sizes[..., None])
+                    playable &= legal.any(-1).reshape(self.batch_size, -1).all(-1)
             masks = observation[ACTION_MASK]
             everything = nest.map_structure(torch.ones_like, masks)
             observation[ACTION_MASK] = nest.where(playable, masks, everything)

@@ -193,7 +193,7 @@ def pettingzoo_env():
     [
         (partial(Echo, spaces.Discrete(2), spaces.Dict()), {}, "The action is empty"),
         (partial(Echo, spaces.Dict({"": spaces.Discrete(2)}), spaces.Discrete(2)), {}, "key ''"),
-        (pettingzoo_env, {}, "PettingZoo environment"),
+        (pettingzoo_env, {}, "must list its agents as possible_agents"),
         (type("Plain", (), {"step": None}), {}, "Derive its class from gymnasium.Env"),
         (gymnasium.Env, {}, "has no observation_space"),
         ("FrozenLake-v1", {"map_name": "5x5"}, r"building FrozenLake-v1\(map_name='5x5'\)"),

@@ -1,0 +1,60 @@
+"""VDN and QMIX."""
+
+import numpy as np
+import pytest
+import torch
+
+import alfcore
+from alfcore.algorithms import QMIX, VDN, UnsupportedSpecError
+from alfcore.algorithms.multi_agent.mixing import Mixer
+from alfcore.specs import TensorSpec
+from benchmarks.two_step import TwoStepGame
+from tests.on_paper import CHOICE, LINEAR, SEEN, assert_rows, set_q, train_info
+from tests.teams import PAIR, joint_sequence
+from tests.toys import build
+
+
+def vdn_on_paper(td_lambda):
+    """An agent's Q is s for action 0 and 2 s for action 1, and the target's is twice that."""
+    agent = VDN(*PAIR, **LINEAR, gamma=0.5, td_lambda=td_lambda, normalize_rewards=False)
+    [learner] = agent.team.learners.values()
+    for critic, scale in [(learner.critic, 1.0), (learner.target.network, 2.0)]:
+        set_q(critic, [[0, 0, scale], [0, 0, 2 * scale]], [0.0, 0])
+    return agent
+
+
+@pytest.mark.parametrize(("discount", "final"), [(0.0, 0), (1.0, 4 * 5)])
+@pytest.mark.parametrize("later_action", [0, 1])
+def test_the_loss_on_paper(discount, final, later_action):
+    """agent_1 dies on its first step. The rewards are 1 + 2, and then 4."""
+    agent = vdn_on_paper(td_lambda=0.25)
+    seen, alive = [[1, 2], [3, 100], [5, 100]], [[1, 1], [1, 0], [1, 0]]
+    actions, rewards = [[0, 1], [later_action, 1], [0, 0]], [[0, 0], [1, 2], [4, 0]]
+    batch = joint_sequence(agent, seen, alive, actions, rewards, discount)
+    loss = train_info(agent, agent.preprocess_experience(batch)).losses["value"]
+
+    second = 4 + 0.5 * final
+    first = 3 + 0.5 * (0.75 * 4 * 3 + 0.25 * second)
+    errors = np.array([1 + 2 * 2 - first, (1 + later_action) * 3 - second])
+    assert_rows(loss, errors**2 / 2)
+
+
+def test_the_mixer_rises_with_each_value_and_depends_on_the_state():
+    mixer, state = Mixer(TensorSpec(3), agents=4, size=8), 3 * torch.randn(200, 3)
+    values = (5 * torch.randn(200, 4)).requires_grad_()
+    [slopes] = torch.autograd.grad(mixer(values, state).sum(), values)
+    assert (slopes >= 0).all()
+    assert (mixer(values, state) != mixer(values, -state)).all()
+
+
+@pytest.mark.parametrize(("kind", "expected"), [(VDN, 7), (QMIX, 8)])
+def test_the_two_step_game(kind, expected):
+    env = alfcore.make_env(TwoStepGame, 16, seed=0)
+    agent = build(kind, env, epsilon=1.0, td_lambda=0.0, hidden_sizes=[32], warmup_steps=200)
+    alfcore.train(agent, env, 6000, progress=False, compile=False)
+    assert alfcore.evaluate(agent, env, 2).mean_return == expected
+
+
+def test_one_agent_is_refused_with_a_way_out():
+    with pytest.raises(UnsupportedSpecError, match="several agents. Use DQN"):
+        QMIX(SEEN, CHOICE)
