@@ -37,12 +37,14 @@ lacks, and is refused at construction. MCTS and AlphaZero plan from the whole st
 memory; Merlin always has its own. `Agent` is checked with `MemoryBasedPredictor`, `DIAYN` and
 `SAC`, and each reward part with `SAC`. A pointer action chooses in a
 [set or a graph](sets-and-graphs.md). On those, `Agent` has no representation, and MPC, MBPO and
-MBMPO are refused unless they are given the true rules as their `model`.
+MBMPO are refused unless they are given the true rules as their `model`. With
+[several agents](multi-agent.md), each single-agent algorithm is checked on one combination.
 
 That makes {count} combinations. `make test-full` runs [`check_algorithm`](testing.md) on each,
 without its learning check. `make test` does so on a selection that covers every pair of values,
-except that it has only six cells of sets and graphs. It traces, and runs on its own schedule, only
-the richest combination of each algorithm. `python -m tests.matrix` writes this page.
+except that it has only a few cells of sets, graphs and several agents. It traces, and runs on its
+own schedule, only the richest combination of each algorithm. `python -m tests.matrix` writes this
+page.
 """
 ALGORITHMS = built_in_algorithms()
 OBSERVATIONS = {
@@ -150,6 +152,14 @@ def richest(name):
     return Cell(name, "nested", action, action != "continuous", memory)
 
 
+# A single-agent algorithm meets several agents in shared code, so one cell of each is enough.
+CELLS += [
+    cell._replace(agents=True, masked=False)
+    for cell in map(richest, ALGORITHMS)
+    if not ALGORITHMS[cell.algorithm].takes_agents
+]
+
+
 def pairs(cell):
     return set(itertools.combinations(enumerate(cell), 2))
 
@@ -168,12 +178,13 @@ def page(supported):
         ("action", name) for name in ACTIONS
     ]
 
-    titles = [*(f"{value} {axis}" for axis, value in columns), "masks", "memory"]
-    columns += [("masked", True), ("memory", "lstm")]
+    titles = [*(f"{value} {axis}" for axis, value in columns), "masks", "memory", "several agents"]
+    columns += [("masked", True), ("memory", "lstm"), ("agents", True)]
     lines = ["| | " + " | ".join(titles) + " |", "|---" * (len(columns) + 1) + "|"]
     for name, kind in ALGORITHMS.items():
         own = [cell for cell in supported if cell.algorithm == name]
         own += [own[0]._replace(memory="lstm")] * bool(getattr(kind, "memory", None))
+        own += [own[0]._replace(agents=True)] * kind.takes_agents
         marks = (
             "yes" if any(getattr(c, axis) == value for c in own) else "no"
             for axis, value in columns

@@ -200,7 +200,7 @@ def test_a_pages_links_lead_somewhere(page):
 
 
 def test_each_algorithm_has_a_section():
-    pages = "algorithms", "search", "agents", "data", "models"
+    pages = "algorithms", "search", "agents", "data", "models", "multi-agent"
     text = "\n".join((ROOT / "docs" / f"{page}.md").read_text("utf-8") for page in pages)
     titles = re.findall(r"^##+ (\w+)$", text.lower(), re.M)
     assert set(naming.built_in()) <= set(titles)

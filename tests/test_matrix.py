@@ -15,7 +15,13 @@ LACKS = {
     "muzero": {"pointer"},
     **dict.fromkeys(["merlin", "mpc", "mbpo", "mbmpo"], PADDED),
 }
-SUPPORTED = [cell for cell in CELLS if not LACKS.get(cell.algorithm, set()).intersection(cell)]
+SUPPORTED = [
+    cell
+    for cell in CELLS
+    if not LACKS.get(cell.algorithm, set()).intersection(cell)
+    and not (cell.agents and cell.algorithm in ("mcts", "alphazero"))  # their rules have one mover
+]
+AGENTS_SAMPLE = [c for c in SUPPORTED if c.agents and c.algorithm in ("ppo", "dqn", "sac", "gail")]
 # Sets and graphs are slow, so one cell stands for each way in which algorithms read them.
 PADDED_SAMPLE = [
     Cell("ppo", "graph", "pointer", True, "lstm"),
@@ -38,7 +44,9 @@ def test_every_cell_is_built_or_refused_with_a_way_out():
             continue
         refusal = cell.refusal()
         assert (refusal is None) == (cell in SUPPORTED), cell
-        assert refusal is None or re.search(r", but (action|observation).*Use SAC", refusal)
+        way_out = "Use MAPPO" if ALGORITHMS[cell.algorithm].takes_agents else "Use SAC"
+        if refusal and not cell.agents:
+            assert re.search(f", but (action|observation).*{way_out}", refusal)
 
 
 def test_the_support_table_is_up_to_date():
@@ -46,7 +54,9 @@ def test_the_support_table_is_up_to_date():
 
 
 @quick_and_full(
-    [*covering([cell for cell in SUPPORTED if cell.observation not in PADDED]), *PADDED_SAMPLE]
+    covering([cell for cell in SUPPORTED if cell.observation not in PADDED and not cell.agents])
+    + PADDED_SAMPLE
+    + AGENTS_SAMPLE
 )
 def test_a_cell_passes_the_checks(cell):
     testing.check_algorithm(cell.make, *cell.specs, skip=["learning", "schedule", "tracing"])

@@ -35,13 +35,16 @@ class Harvest(FunctionalEnvironment):
     Args:
         agents: How many each team has.
         teams: With 2, "red" plays against "blue".
+        render_mode: Only "rgb_array".
     """
 
     max_episode_steps = 32
     _moves: Tensor
 
-    def __init__(self, agents: int = 2, teams: int = 1) -> None:
+    def __init__(self, agents: int = 2, teams: int = 1, render_mode: str = "rgb_array") -> None:
         super().__init__()
+        if render_mode != "rgb_array":
+            raise ValueError("Harvest has no window. Play it into a video.")
         self._team_size: int = check_option("agents", agents, Count)
         called = list(_TEAMS) if check_option("teams", teams, Literal[1, 2]) == 2 else ["agent"]
         names = [f"{team}_{number}" for team in called for number in range(self._team_size)]

@@ -46,7 +46,7 @@ def test_a_dead_agents_steps_on_paper():
     own = phase.preprocessing()(batch)
     loss = reduce(phase.step(own, phase.initial_state((), 2)), own, 2).losses["value"]
     errors = np.array([1 + 0.5 * 4 - 1, 2 + 0.5 * 6 - 4, 5 - 2])
-    assert float(loss) == pytest.approx((errors**2 / 2).mean())
+    assert loss.item() == pytest.approx((errors**2 / 2).mean())
 
 
 def test_a_dead_agents_observations_reach_no_statistic():
@@ -71,7 +71,8 @@ def test_whatever_dead_agents_see_do_and_earn_the_weights_are_the_same(name):
         assert (is_gone & batch.valid[..., None]).any()
         own["observation"][~own["alive"]] = noise
         batch.action["agent"][~own["alive"]] = noise
-        batch.time_step.reward[is_gone] = noise
+        if name != "qmix":  # whose team earns all that the environment pays
+            batch.time_step.reward[is_gone] = noise
         learner.learn(batch)
         assert learner.updates
         return weights(agent)
@@ -152,11 +153,11 @@ def test_only_mappos_critic_reads_the_global_state():
     other = step._replace(observation=step.observation | {"state": step.observation["state"] + 1})
     for kind, critic_reads in [(PPO, False), (MAPPO, True)]:
         agent = build(kind, env)
-        one, two = (
-            agent.rollout_step(x, agent.initial_state(4)).info[0]["agent"] for x in (step, other)
-        )
-        assert_close(one.policy, two.policy)
-        assert (one.value != two.value).all() == critic_reads
+        learner, group = agent.learners["agent"], agent.agent_groups["agent"]
+        seen = [group.time_step(x, torch.zeros(4, 2, dtype=torch.bool)) for x in (step, other)]
+        one, two = (learner.estimate(x, learner.initial_state(8))[0] for x in seen)
+        assert torch.equal(one.policy.logits, two.policy.logits)
+        assert torch.equal(one.value, two.value) != critic_reads
 
 
 def test_returns_are_by_agent_by_team_and_summed():
@@ -175,6 +176,7 @@ def test_returns_are_by_agent_by_team_and_summed():
     ],
     ids=["sac", "qmix", "self-play"],
 )
+@pytest.mark.filterwarnings("ignore::alfcore.training.ResumeWarning")
 def test_a_resumed_run_is_the_same_run(source, make, tmp_path):
     options = {"steps": 130, "log_every": 1}
     whole = trained(source, make, **options)

@@ -16,10 +16,12 @@ from tests.toys import build
 
 def vdn_on_paper(td_lambda):
     """An agent's Q is s for action 0 and 2 s for action 1, and the target's is twice that."""
-    agent = VDN(*PAIR, **LINEAR, gamma=0.5, td_lambda=td_lambda, normalize_rewards=False)
+    agent = VDN(
+        *PAIR, **LINEAR, backbone=None, gamma=0.5, td_lambda=td_lambda, normalize_rewards=False
+    )
     [learner] = agent.team.learners.values()
     for critic, scale in [(learner.critic, 1.0), (learner.target.network, 2.0)]:
-        set_q(critic, [[0, 0, scale], [0, 0, 2 * scale]], [0.0, 0])
+        set_q(critic, [[0, 0, scale * x] for x in (1.5, -0.5, 0.5)], 0.0)  # V and two advantages
     return agent
 
 
