@@ -67,7 +67,8 @@ class Blueprint:
             if not is_given:
                 env.close()
                 env = build()
-            env = TupleAgents(env) if has_agents else env
+            if has_agents:
+                env = TupleAgents(env, self.agent_options.get("has_info_masks", False))
         for wrapper in self.outer_wrappers:
             env = wrapper(env)
         return env

@@ -43,6 +43,9 @@ class _DeclaredType(abc.ABCMeta):
         spec = args[0] if args else options.get("observation_spec")
         if kinds_in(spec) and not cls.takes_agents:  # type: ignore[attr-defined]
             return cls._for_agents(cls, *args, **options)  # type: ignore[attr-defined, no-any-return]
+        for name in options.keys() & {"frozen", "self_play", "team_reward", "groups"}:
+            if name not in cls.__signature__.parameters:  # type: ignore[attr-defined]
+                raise TypeError(f"{name} is for several agents, but these specs are of one.")
         seed = options.get("seed", getattr(cls, "seed", 0))
         with seeded(check_option("seed", seed, Whole)):
             algorithm: Built = abc.ABCMeta.__call__(cls, *args, **options).eval()

@@ -11,7 +11,7 @@ from typing_extensions import override
 
 from alfcore import nest
 from alfcore.algorithms.base.algorithm import Algorithm, UnsupportedSpecError
-from alfcore.algorithms.multi_agent.grouping import members_by_group
+from alfcore.algorithms.multi_agent.grouping import Grouping
 from alfcore.algorithms.naming import Factory, built_in, from_factory
 from alfcore.algorithms.toolkit.agent_group import AgentGroup
 from alfcore.algorithms.toolkit.option_groups import AgentOptions
@@ -86,12 +86,17 @@ class MultiAgent(AgentOptions, Algorithm):
             raise UnsupportedSpecError("These specs are of one agent. Use PPO, DQN or SAC.")
         self.agent_groups: dict[str, AgentGroup] = {}
         self.learners: dict[str, Any] = {}
-        singled_out = [*self.frozen, *(self.group_learners or ())]
-        for name, members in members_by_group(agents, self.groups, singled_out).items():
-            self._add(name, members)
+        others = self.group_learners or {}
+        self.grouping = grouping = Grouping(agents, self.groups, [*self.frozen, *others])
+        frozen = {group for name in self.frozen for group in grouping.groups_in(name)}
+        factories = {group: others[name] for name in others for group in grouping.groups_in(name)}
+        for name, members in grouping.members.items():
+            self._add(name, members, factories.get(name))
+            if name in frozen:
+                self.learners[name].requires_grad_(False)
         # A list, as a ModuleDict refuses some names, such as "train".
         self.members = nn.ModuleList(self.learners.values())
-        self.trained = [name for name in self.learners if name not in self.frozen]
+        self.trained = [name for name in self.learners if name not in frozen]
         if not self.trained:
             raise ValueError(f"All groups are frozen, {list(self.learners)}, so none could learn.")
 
@@ -104,7 +109,8 @@ class MultiAgent(AgentOptions, Algorithm):
         learns = [name in learning for name in agents.names]
         self._side_of = nn.Buffer(torch.tensor(side_of), persistent=False)
         self._learns = nn.Buffer(torch.tensor(learns), persistent=False)
-        self._sides = len(sides)
+        learning_sides = [number for number, own in enumerate(sides) if learning & set(own)]
+        self._learning_sides = nn.Buffer(torch.tensor(learning_sides), persistent=False)
 
         self.state_spec = MultiAgentState(
             {
@@ -135,7 +141,8 @@ class MultiAgent(AgentOptions, Algorithm):
     def explore(self, acting: Acting, time_step: TimeStep, state: MultiAgentState) -> AlgStep:
         """A rollout step in which the learners act by `acting`, and frozen groups by their best."""
         if self.self_play:
-            drawn = (self._sides * torch.rand_like(time_step.discount)).long()
+            sides = self._learning_sides
+            drawn = sides[(len(sides) * torch.rand_like(time_step.discount)).long()]
             state = state._replace(side=torch.where(time_step.is_first(), drawn, state.side))
         steps = {}
         for number, (name, group) in enumerate(self.agent_groups.items()):
@@ -215,10 +222,9 @@ class MultiAgent(AgentOptions, Algorithm):
         each = {name: self.learners[name].logged_learning_rates() for name in self.trained}
         return {self._label(name, key): rate for name in each for key, rate in each[name].items()}
 
-    def _add(self, name: str, members: list[str]) -> None:
-        factory, options = self.learner, dict(self.learner_options or {})
-        if name in (self.group_learners or {}):
-            factory, options = self.options["group_learners"][name], {}
+    def _add(self, name: str, members: list[str], own_factory: Factory | None) -> None:
+        factory = own_factory or self.learner
+        options = {} if own_factory else dict(self.learner_options or {})
         kind = (
             built_in().get(factory.lower()) if isinstance(factory, str) else partial(factory).func
         )
@@ -227,8 +233,6 @@ class MultiAgent(AgentOptions, Algorithm):
         seed = derive_seed(self.seed, len(self.learners)) if self.learners else self.seed
         specs = group.observation_spec, group.action_spec
         learner = from_factory(factory, specs, seed, options)
-        if name in self.frozen:
-            learner.requires_grad_(False)
         self.agent_groups[name], self.learners[name] = group, learner
 
     def _adopt_traits(self) -> None:

@@ -70,7 +70,9 @@ class VDN(AgentOptions, BatchOptions, BufferOptions, WindowOptions, RewardOption
 
     search_space: ClassVar = {"td_lambda": [0.0, 0.3, 0.6, 0.8]}
 
-    hidden_sizes: Sequence[Count] = (128, 128)
+    # Each agent's maximum adds its own overestimate, which a longer horizon would pile up.
+    gamma: Fraction = 0.95
+    hidden_sizes: Sequence[Count] = (64, 64)
     activation: Activation = "relu"
     backbone: Backbone | None = MLP(norm="layer")
     learning_rate: Scheduled = Scheduled(LinearSchedule(1e-3))
@@ -81,11 +83,11 @@ class VDN(AgentOptions, BatchOptions, BufferOptions, WindowOptions, RewardOption
     """Updates for each step of an environment."""
     sequence_length: Count = 8
     """How many successive steps are replayed together. A lambda-return reaches no further."""
-    td_lambda: Fraction = 0.3
+    td_lambda: Fraction = 0.5
     """The lambda of the returns: from one-step targets (0) to the replayed returns (1)."""
-    target_rate: Rate = 0.02
+    target_rate: Rate = 0.005
     """How far the target networks move towards the trained ones at each update."""
-    epsilon: Scheduled = Scheduled(LinearSchedule(1.0, 0.05, until=0.15), Fraction)
+    epsilon: Scheduled = Scheduled(LinearSchedule(1.0, 0.05, until=0.2), Fraction)
     """The probability with which each agent takes a random legal action."""
 
     @override

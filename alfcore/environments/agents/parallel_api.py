@@ -54,23 +54,25 @@ class ParallelAgents(gymnasium.Env[Any, Any]):
         self.metadata = getattr(env, "metadata", {})
         self.render_mode = getattr(self._inner, "render_mode", None)
         self.resumes_by_replay = not isinstance(self._inner, Stateful)
-        self._alive: list[str] = []
+        self.living_agents: list[str] = []
 
     def reset(self, *, seed: int | None = None, options: Any = None) -> Any:
         super().reset(seed=seed)
         observations, infos = _checked("reset", self.parallel_env.reset(seed=seed, options=options))
-        self._alive = list(map(str, self.parallel_env.agents))
+        self.living_agents = list(map(str, self.parallel_env.agents))
         return self._observe(observations, infos, []), infos
 
     def step(self, action: Any) -> Any:
-        actions = {self._ids[name]: self._spaces.action_of(name, action) for name in self._alive}
+        actions = {
+            self._ids[name]: self._spaces.action_of(name, action) for name in self.living_agents
+        }
         results = _checked("step", self.parallel_env.step(actions))
         observations, rewards, terminations, truncations, infos = results
         # Not every environment removes an agent from its list once that has ended.
         staying = map(str, self.parallel_env.agents)
-        self._alive = [n for n in staying if not (terminations.get(n) or truncations.get(n))]
+        self.living_agents = [n for n in staying if not (terminations.get(n) or truncations.get(n))]
         truncated = [n for n, is_cut in truncations.items() if is_cut and not terminations.get(n)]
-        is_over = not self._alive
+        is_over = not self.living_agents
         return (
             self._observe(observations, infos, truncated),
             self._spaces.rewards(rewards),
@@ -89,14 +91,14 @@ class ParallelAgents(gymnasium.Env[Any, Any]):
         """Its own state if it offers that, and else what a replay of the episode starts from."""
         if self.resumes_by_replay:
             return {"generators": generator_states(self._inner)}
-        return {"own": self._inner.state_dict(), "alive": list(self._alive)}
+        return {"own": self._inner.state_dict(), "alive": list(self.living_agents)}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         if self.resumes_by_replay:
             set_attributes(self._inner, state["generators"])
         else:
             self._inner.load_state_dict(state["own"])
-            self._alive = state["alive"]
+            self.living_agents = state["alive"]
 
     def has_wrapper_attr(self, name: str) -> bool:
         return hasattr(self, name) or hasattr(self._inner, name)
@@ -110,12 +112,20 @@ class ParallelAgents(gymnasium.Env[Any, Any]):
         return is_set
 
     def _observe(self, observations: Any, infos: Any, truncated: list[str]) -> dict[str, Any]:
-        for name in self._alive:
+        for name in self.living_agents:
+            if name not in self._ids:
+                raise ValueError(f"Agent {name!r} is in env.agents, but not in possible_agents.")
             if name not in observations:
                 raise ValueError(f"Agent {name!r} is in env.agents, but has no observation.")
-        stacked = self._spaces.arrays.stack(observations, infos, self._alive, truncated)
+        # PettingZoo allows further keys, such as "common".
+        observations = {name: x for name, x in observations.items() if name in self._ids}
+        stacked = self._spaces.arrays.stack(observations, infos, self.living_agents, truncated)
         if self._reads_state:
-            stacked[STATE] = self.parallel_env.state()
+            try:
+                stacked[STATE] = self.parallel_env.state()
+            except Exception as error:
+                error.add_note(f"To do without the global state, give make_env drop=[{STATE!r}].")
+                raise
         return stacked
 
 
@@ -136,12 +146,16 @@ def _as_parallel(env: Any) -> Any:
 
 def _state_space(env: Any) -> spaces.Space[Any] | None:
     try:
-        state = env.state()
+        state = env.state() if callable(env.state) else None
     except (AttributeError, NotImplementedError):
+        return None
+    if state is None:
         return None
     if isinstance(declared := getattr(env, "state_space", None), spaces.Space):
         return declared
-    return None if state is None else spaces.Box(-np.inf, np.inf, np.shape(state))
+    if isinstance(state, Mapping):
+        raise TypeError("state() gives a dict, so the environment needs a state_space.")
+    return spaces.Box(-np.inf, np.inf, np.shape(state))
 
 
 def _checked(method: str, result: Any) -> list[dict[str, Any]]:

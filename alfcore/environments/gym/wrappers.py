@@ -29,22 +29,27 @@ def outer_wrappers(
 class ActionRepeat(gymnasium.Wrapper[Any, Any, Any, Any]):
     """Holds each action for `count` steps, or until the episode ends, and adds up the rewards.
 
+    With several agents it also stops when one comes or goes, so that the step shows that.
     Gymnasium has `RepeatAction`, but not in all the versions that we support.
     """
 
     def __init__(self, env: gymnasium.Env[Any, Any], count: int) -> None:
         super().__init__(env)
-        self._repeats = count
+        self._repeats, self._has_agents = count, env.has_wrapper_attr("living_agents")
 
     def step(self, action: Any) -> Any:
         total: Any = 0.0
+        agents = self._living_agents()
         for _ in range(self._repeats):
             # An environment may write to its action.
             observation, reward, terminated, truncated, info = self.env.step(copy.deepcopy(action))
             total = total + (reward if isinstance(reward, float | int) else np.asarray(reward))
-            if terminated or truncated:
+            if terminated or truncated or self._living_agents() != agents:
                 break
         return observation, total, terminated, truncated, info
+
+    def _living_agents(self) -> list[str]:
+        return sorted(self.env.get_wrapper_attr("living_agents")) if self._has_agents else []
 
 
 class ResetOptions(gymnasium.Wrapper[Any, Any, Any, Any]):

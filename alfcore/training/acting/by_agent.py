@@ -3,8 +3,10 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+import numpy as np
+
 from alfcore import nest
-from alfcore.environments.agents.arrays import AgentArrays
+from alfcore.environments.agents.arrays import AgentArrays, mask_in
 from alfcore.environments.agents.tuples import tuple_names
 from alfcore.nest import Nest
 from alfcore.specs import Agents
@@ -25,6 +27,12 @@ class ByAgent:
             return observations
         named = self._named(observations)
         infos = self._named(infos) if isinstance(infos, Mapping) else {}
+        for name, observation in named.items():
+            mask = mask_in(observation, infos.get(name))
+            if mask is not None and not any(map(np.any, nest.flatten(mask))):
+                raise ValueError(
+                    f"Agent {name!r} has no legal action. Pass only the agents in env.agents."
+                )
         return self._arrays.stack(named, infos, alive=named)
 
     def action(self, action: Nest, observations: Any) -> Any:

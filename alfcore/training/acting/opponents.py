@@ -96,6 +96,10 @@ class TeamMatch(AlfEnvironment):
         super().__init__(*specs, env_info_spec=info_spec, batch_size=game.batch_size)
         sides = list(agents.sides.values()) if team is None else [agents.members(team)]
         self._sides = torch.tensor([[name in side for name in agents.names] for side in sides])
+        side_of = {name: own for own in agents.sides.values() for name in own}
+        self._rivals = torch.tensor(
+            [[not {*side_of[name]} & {*side} for name in agents.names] for side in sides]
+        )
         self._other_sides = len(agents.sides) - 1
         self._game, self._opponent, self._random = game, opponent, RandomActions(*specs)
         self._episodes = torch.arange(self.batch_size)
@@ -121,8 +125,9 @@ class TeamMatch(AlfEnvironment):
         return self._sides[self._episodes % len(self._sides)]
 
     def _scored(self, step: TimeStep) -> TimeStep:
+        rivals = self._rivals[self._episodes % len(self._rivals)]
         own = (step.reward * self._ours().to(step.reward.device)).sum(1)
-        theirs = (step.reward.sum(1) - own) / self._other_sides
+        theirs = (step.reward * rivals.to(step.reward.device)).sum(1) / self._other_sides
         return step._replace(reward=own, env_info={OPPONENT_REWARD: theirs})
 
     def _reply(self, time_step: TimeStep) -> Nest:

@@ -13,9 +13,8 @@ def team_in(algorithm: Algorithm) -> MultiAgent | None:
 
 def copy_groups(parent: MultiAgent, child: MultiAgent, wanted: Sequence[str]) -> list[str]:
     """Give each wanted group the weights that the parent has for its agents. Returns the groups."""
-    for name in set(wanted) - child.learners.keys():
-        raise ValueError(f"init_groups has {name!r}, but the groups are {list(child.learners)}.")
-    for name in wanted or child.learners:
+    groups = [group for name in wanted for group in child.grouping.groups_in(name)]
+    for name in groups or child.learners:
         agents, learner = set(child.agent_groups[name].names), child.learners[name]
         owners = [key for key, group in parent.agent_groups.items() if agents & set(group.names)]
         if len(owners) > 1:
@@ -32,4 +31,6 @@ def copy_groups(parent: MultiAgent, child: MultiAgent, wanted: Sequence[str]) ->
                 f"parent's {type(source).__name__}: they differ in {missing}. Give it the parent's "
                 "class and networks, by group_learners if the other groups are to differ."
             )
-    return list(wanted or child.learners)
+    if child.past_selves:
+        child.past_selves.draw()  # or the first opponent would have its initial weights
+    return groups or list(child.learners)

@@ -88,7 +88,8 @@ def train(
             data alone. By default all do for BC and IQL, and else none.
         init_from: Start from the policy of this run, checkpoint file or, from Python, algorithm.
             Its class and networks may differ, as long as its specs fit.
-        init_groups: With several agents, the groups that start from it. By default all do.
+        init_groups: With several agents, the groups that start from it. By default all do. Each
+            must be built like the parent's.
         catch_up_steps: With init_from, the steps for which only the critic learns. By default 1,500
             with replay, and else 8 rollouts.
         allow_import: Import the modules that the run of init_from names, if you trust it.

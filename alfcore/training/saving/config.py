@@ -168,20 +168,20 @@ def _with_package(source: Any) -> Any:
         package = _package_of(spec.entry_point or spec.vector_entry_point)
         if package not in ("gymnasium", "__main__"):
             return f"{package}:{source}"
-    if getattr(source, "__module__", "") == "pettingzoo.utils.conversions":
-        return _module_with(source) or source
+    if "<locals>" in getattr(source, "__qualname__", ""):
+        return _name_in_a_module(source) or source
     return source
 
 
-def _module_with(parallel_env: Any) -> str | None:
-    """PettingZoo builds each game's `parallel_env` as a closure, which has no name of its own."""
-    owners = (
-        name
-        for name, x in list(sys.modules.items())
-        if getattr(x, "__dict__", {}).get("parallel_env") is parallel_env
+def _name_in_a_module(factory: Any) -> str | None:
+    """PettingZoo builds each game's factories as closures, which have no names of their own."""
+    names = (
+        f"{name}:{attribute}"
+        for name, module in list(sys.modules.items())
+        for attribute in ("parallel_env", "env")
+        if name != "__main__" and getattr(module, "__dict__", {}).get(attribute) is factory
     )
-    module = min((name for name in owners if name != "__main__"), key=len, default=None)
-    return module and f"{module}:parallel_env"
+    return min(names, key=len, default=None)
 
 
 def _package_of(entry_point: Any) -> str:

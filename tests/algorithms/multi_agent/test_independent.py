@@ -31,7 +31,7 @@ SMALL = {
 
 
 def weights(module):
-    return {name: leaf.clone() for name, leaf in module.state_dict().items()}
+    return {name: leaf.clone() for name, leaf in module.state_dict().items() if "_dial" not in name}
 
 
 def test_a_dead_agents_steps_on_paper():
@@ -145,6 +145,32 @@ def test_groups_hold_their_agents_and_act_for_them(options, expected):
 def test_groups_that_cannot_be_are_refused(options, message):
     with pytest.raises(ValueError, match=message):
         build(PPO, alfcore.make_env(Shifts), **options)
+
+
+@pytest.mark.parametrize(
+    ("source", "options", "trained_groups", "count"),
+    [
+        ("alfcore/Harvest", {"groups": "separate", "frozen": ["blue"]}, ["red_0", "red_1"], 4),
+        ("alfcore/Harvest", {"frozen": ["blue"], "group_learners": {"blue_0": "dqn"}}, ["red"], 3),
+        (Shifts, {"groups": {"rest": ["worker_0"]}, "frozen": ["worker"]}, ["boss"], 3),
+    ],
+)
+def test_freezing_splits_groups_and_merges_none(source, options, trained_groups, count):
+    agent = build(
+        PPO, alfcore.make_env(source, **({} if source is Shifts else TWO_TEAMS)), **options
+    )
+    assert (agent.trained, len(agent.learners)) == (trained_groups, count)
+
+
+def test_self_play_never_draws_a_frozen_side():
+    env = alfcore.make_env("alfcore/Harvest", 32, **TWO_TEAMS)
+    agent = small_ppo(env, self_play=True, frozen=["red"])
+    assert (agent.rollout_step(env.reset(), agent.initial_state(32)).state.side == 1).all()
+
+
+def test_an_option_for_agents_is_refused_for_one():
+    with pytest.raises(TypeError, match="self_play is for several agents"):
+        build(PPO, alfcore.make_env("CartPole-v1"), self_play=True)
 
 
 def test_only_mappos_critic_reads_the_global_state():

@@ -89,7 +89,6 @@ def test_a_game_of_turns_is_refused_with_the_way_to_the_search():
     [
         (0, lambda seen: seen | {"boss": np.zeros(5)}, "Agent 'boss'.*shape"),
         (0, lambda seen: {"boss": seen["boss"]}, "'worker_0' is in env.agents, but has no obs"),
-        (0, lambda seen: seen | {"guest": 0}, "There is no agent 'guest'"),
         (1, lambda rewards: rewards | {"boss": [1, 2]}, "Each reward must be one number"),
         (1, lambda rewards: 1.0, "step must return the dicts"),
     ],
@@ -117,3 +116,56 @@ def test_the_benchmarks_simple_spread_is_that_of_mpe2():
         assert_close((rules.observe(scene), reward), (step.observation, step.reward), 1e-4)
         collisions += int((reward.std(-1) > 0).sum())
     assert collisions
+
+
+def test_a_repeat_stops_when_an_agent_comes_or_goes():
+    class Lenient(Shifts):
+        def step(self, actions):
+            legal = {name: self.time % 3 for name in actions if name != "boss"}
+            return super().step(actions | legal)
+
+        def observe(self, names):
+            return super().observe(names)[0], {}
+
+    env = alfcore.make_env(Lenient, action_repeat=3)
+    env.reset()
+    steps = [env.step(alfcore.specs.zeros_from_spec(env.action_spec(), 1)) for _ in range(3)]
+    assert [step.observation["state"].item() for step in steps] == [10, 20, 40]
+
+
+def test_further_keys_and_a_state_that_is_no_method_are_passed_over():
+    class Loose(Shifts):
+        state = np.zeros(2)
+
+        def observe(self, names):
+            observations, infos = super().observe(names)
+            return observations | {"common": 1}, infos
+
+    assert set(alfcore.make_env(Loose).reset().observation) == {"agents", "action_mask"}
+
+
+def test_tuples_take_their_masks_from_the_info():
+    class Strict(gymnasium.Env):
+        observation_space = action_space = gymnasium.spaces.Tuple(
+            [gymnasium.spaces.Discrete(3)] * 2
+        )
+
+        def reset(self, *, seed=None, options=None):
+            return (0, 0), {"action_mask": [[1, 0, 0], [0, 0, 1]]}
+
+        def step(self, action):
+            assert tuple(action) == (0, 2)
+            return (0, 0), [1.0, 2.0], False, False, self.reset()[1]
+
+    masks = alfcore.make_env(Strict, mask_from_info=True).reset().observation["action_mask"]
+    assert masks["agent"].int().tolist() == [[[1, 0, 0], [0, 0, 1]]]
+
+
+def test_an_agent_that_was_not_announced_is_named():
+    class Crowded(Shifts):
+        possible_agents = ("worker_0", "boss")
+
+    with pytest.raises(ValueError, match="'worker_1' is in env.agents, but not in possible_agents"):
+        env = alfcore.make_env(Crowded)
+        env.reset()
+        env.step(alfcore.specs.zeros_from_spec(env.action_spec(), 1))

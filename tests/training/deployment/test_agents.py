@@ -7,6 +7,7 @@ import gymnasium
 import imageio.v3
 import numpy as np
 import pytest
+from mpe2 import simple_spread_v4
 
 import alfcore
 from alfcore import cli
@@ -33,6 +34,20 @@ def test_a_loaded_policy_plays_pettingzoos_dicts_as_evaluation_does(tmp_path):
         observations, *_, infos = env.step(actions)  # which checks the agents and their masks
         chosen.append(float(actions["boss"][0]))
     assert chosen == pytest.approx(expected, abs=1e-6)
+
+
+def test_a_policy_names_an_agent_without_a_legal_action():
+    policy, (observations, infos) = (
+        alfcore.Policy(small_ppo(alfcore.make_env(Shifts))),
+        Shifts().reset(),
+    )
+    with pytest.raises(ValueError, match="'worker_0' has no legal action.*env.agents"):
+        policy(observations, info=infos | {"worker_0": {"action_mask": np.zeros(3)}})
+
+
+def test_a_run_from_a_turn_based_factory_rebuilds_its_environment(tmp_path):
+    trained(simple_spread_v4.env, small_ppo, 16, run_dir=tmp_path)
+    assert alfcore.load_run(tmp_path, allow_import=True).env().reward_spec().shape == (3,)
 
 
 def test_a_policy_takes_and_gives_tuples():
