@@ -165,7 +165,10 @@ def test_an_agent_that_was_not_announced_is_named():
     class Crowded(Shifts):
         possible_agents = ("worker_0", "boss")
 
-    with pytest.raises(ValueError, match="'worker_1' is in env.agents, but not in possible_agents"):
+    def play():
         env = alfcore.make_env(Crowded)
         env.reset()
         env.step(alfcore.specs.zeros_from_spec(env.action_spec(), 1))
+
+    with pytest.raises(ValueError, match="'worker_1' is in env.agents, but not in possible_agents"):
+        play()
