@@ -49,6 +49,17 @@ def test_the_mixer_rises_with_each_value_and_depends_on_the_state():
     assert (mixer(values, state) != mixer(values, -state)).all()
 
 
+def test_the_teams_value_does_not_grow_with_the_distance_of_the_state():
+    mixer, state, values = (
+        Mixer(TensorSpec(3), agents=4, size=8),
+        torch.randn(9, 3),
+        torch.ones(9, 4),
+    )
+    torch.testing.assert_close(
+        mixer(values, 1e6 * state), mixer(values, 1e3 * state), atol=0.1, rtol=0.1
+    )
+
+
 @pytest.mark.parametrize(("kind", "expected"), [(VDN, 7), (QMIX, 8)])
 def test_the_two_step_game(kind, expected):
     env = alfcore.make_env(TwoStepGame, 16, seed=0)
