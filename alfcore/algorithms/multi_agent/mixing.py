@@ -206,9 +206,9 @@ class Mixer(nn.Module):
 
     def __init__(self, state_spec: Nest, agents: int, size: int) -> None:
         super().__init__()
-        # The weights multiply each other. Without LayerNorm, an unusual state could be worth any
-        # amount, and the agents would learn to seek such states.
-        self.encoder = EncodingNetwork(state_spec, (2 * size,), "relu", backbone=MLP(norm="layer"))
+        # The weights multiply each other. With an unbounded activation, an unusual state could be
+        # worth any amount, and the agents would learn to seek such states.
+        self.encoder = EncodingNetwork(state_spec, (2 * size,), "tanh")
         self._sizes = [agents * size, size, size, 1]
         self.hypernetwork = nn.Linear(2 * size, sum(self._sizes))
 

@@ -63,7 +63,8 @@ def test_the_teams_value_does_not_grow_with_the_distance_of_the_state():
 @pytest.mark.parametrize(("kind", "expected"), [(VDN, 7), (QMIX, 8)])
 def test_the_two_step_game(kind, expected):
     env = alfcore.make_env(TwoStepGame, 16, seed=0)
-    agent = build(kind, env, epsilon=1.0, td_lambda=0.0, hidden_sizes=[32], warmup_steps=200)
+    quick = {"hidden_sizes": [32], "warmup_steps": 200, "learning_rate": 3e-3, "target_rate": 0.05}
+    agent = build(kind, env, epsilon=1.0, td_lambda=0.0, **quick)
     alfcore.train(agent, env, 6000, progress=False, compile=False)
     assert alfcore.evaluate(agent, env, 2).mean_return == expected
 
