@@ -113,7 +113,7 @@ class Cell(NamedTuple):
     @property
     def specs(self):
         observation, (action, mask) = OBSERVATIONS[self.observation], ACTIONS[self.action]
-        if self.agents or ALGORITHMS[self.algorithm].takes_agents:
+        if self.agents or (self.algorithm and ALGORITHMS[self.algorithm].takes_agents):
             mask = PADDED_MASKS.get(self.action, mask) if self.masked else ()
             return Agents.specs(["red_0", "red_1", "blue_0"], observation, action, masks=mask)
         if not self.masked:

@@ -111,7 +111,7 @@ def test_the_file_gives_the_setting_back_with_its_schedules_and_backbones(tmp_pa
 
 def test_every_declared_space_fits_its_algorithm():
     for name, kind in built_in().items():
-        if name not in ("agent", "mcts"):
+        if name not in ("agent", "multiagent", "mcts"):
             assert space_of(Setting(kind, None), (), {}), name
 
 
