@@ -6,7 +6,7 @@ INSTALL := $(BIN)/pip install --quiet --constraint constraints.txt
 .PHONY: bench-models bench-speed bench-search bench-replay
 .PHONY: bench-published bench-startup bench-scaling bench-simulator
 .PHONY: bench-control bench-race bench-steadiness bench-offline bench-warm-start
-.PHONY: bench-experiments bench-agents
+.PHONY: bench-experiments bench-agents bench-actors
 
 demo: .venv/installed
 	$(BIN)/alfcore train ppo CartPole-v1 --steps 100000
@@ -49,6 +49,9 @@ bench-experiments: .venv/installed
 
 bench-agents: .venv/peers-installed
 	$(BIN)/python -m benchmarks.agents $(ARGS)
+
+bench-actors: .venv/installed
+	$(BIN)/python -m benchmarks.actors $(ARGS)
 
 bench-games: .venv/installed
 	$(BIN)/python -m benchmarks.games $(ARGS)

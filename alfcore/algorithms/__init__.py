@@ -44,6 +44,7 @@ from alfcore.algorithms.planning.mcts import MCTS
 from alfcore.algorithms.planning.mpc import MPC
 from alfcore.algorithms.planning.muzero import MuZero
 from alfcore.algorithms.policy_gradient.a2c import A2C
+from alfcore.algorithms.policy_gradient.impala import IMPALA
 from alfcore.algorithms.policy_gradient.ppo import PPO
 from alfcore.algorithms.policy_gradient.reps import QREPS, REPS
 from alfcore.algorithms.policy_gradient.trpo import TRPO
@@ -94,6 +95,7 @@ __all__ = [
     "DQN",
     "GAIL",
     "GLOBAL_STATE",
+    "IMPALA",
     "IQL",
     "MAPPO",
     "MBMPO",

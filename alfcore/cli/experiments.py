@@ -76,7 +76,8 @@ def resume(run_dir: str, changes: dict[str, Any]) -> int:
             raise ValueError("--trials is for a study, but this is a grid.")
         return _report(experiments.resume_grid(run_dir, **changes))
     given = [name for name, value in changes.items() if value is not None]
-    if others := [name for name in given if name not in ("jobs", "trials", "allow_import")]:
+    changeable = ("jobs", "trials", "allow_import", "ray_address")
+    if others := [name for name in given if name not in changeable]:
         raise ValueError(f"A study keeps its {others[0]}, so that its trials can be compared.")
     print(experiments.resume_study(run_dir, **{name: changes[name] for name in given}))
     return 0

@@ -66,8 +66,8 @@ def parse_setting(
     options = {k: v for title in own_titles for k, v in vars(getattr(flags, title)).items()}
     if only_given or not kind:
         options = {name: value for name, value in options.items() if name in given}
-        if "num_envs" not in given:
-            del env_options["num_envs"]
+    if "num_envs" not in given and (only_given or not kind or flags.run.actors):
+        del env_options["num_envs"]
     options |= {name: value for name, value in vars(flags.agents).items() if name in given}
     extras = {name: option.default for name, option in options_of(extra).items()}
     setting = Setting(kind, flags.env or None, options, env_options, vars(flags.run))

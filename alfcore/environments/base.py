@@ -72,6 +72,8 @@ class AlfEnvironment(abc.ABC):
     _render_fps = 30.0
     _is_normalized = False
     """Whether a wrapper scales observations by statistics that no policy holds."""
+    _stands_in = False
+    """Whether actors step copies of it, while it stays idle."""
 
     def __init__(
         self,
@@ -231,6 +233,18 @@ class AlfEnvironment(abc.ABC):
     def _render_rows(self) -> Sequence[Any]:
         """An image of each row that can be drawn."""
         return [self.render()]
+
+    def _assigned_attributes(self) -> dict[str, list[Any]]:
+        """By name, the values that `set_attr` has last given to the rows."""
+        return {}
+
+    @contextmanager
+    def _standing_in(self) -> Iterator[None]:
+        self._stands_in = True
+        try:
+            yield
+        finally:
+            self._stands_in = False
 
     def _stepped_objects(self) -> Sequence[Any]:
         """The objects in this process that hold the episodes under way."""

@@ -6,6 +6,7 @@ from typing import Any
 
 import gymnasium
 
+from alfcore import nest
 from alfcore.environments.builtin.boards import ConnectFour, TicTacToe
 from alfcore.environments.builtin.classic import CartPole, Pendulum
 from alfcore.environments.builtin.games import OpenSpiel
@@ -56,3 +57,9 @@ def _import_module(name: str) -> Any:
         if name.endswith(".py"):
             error.add_note("Name the module as an import would, without .py.")
         raise
+
+
+def registered_specs(env: Any) -> list[gymnasium.envs.registration.EnvSpec]:
+    """Those of the ids in `env`, for another process. The caller's script may have added them."""
+    ids = [source for source in nest.flatten(env) if isinstance(source, str)]
+    return [gymnasium.registry[name] for name in ids if name in gymnasium.registry]

@@ -49,11 +49,18 @@ def make_chosen_env(
         env.close()
         raise
     # A simulator, a vector environment or a list comes with its own number.
-    num_envs = env.batch_size if env.batch_size > 1 else max(wanted, workers)
+    num_envs = (
+        env.batch_size if env.batch_size > 1 else shared_by(run["actors"], max(wanted, workers))
+    )
     if num_envs == env.batch_size and not workers:
         return env
     env.close()
     return make_env(source, **{**settings, "num_envs": num_envs})
+
+
+def shared_by(actors: int, num_envs: int) -> int:
+    """A default number of environments, rounded up so that actors can have equal parts."""
+    return num_envs + -num_envs % max(actors, 1)
 
 
 def saved_choice(run: Mapping[str, Any], options: Mapping[str, Any]) -> Recipe | None:

@@ -18,7 +18,8 @@ from alfcore.training.saving.references import NeedsCodeError
 Kind = Literal["grid", "study"]
 _HARMLESS = (
     "steps schedule_steps progress tensorboard trackers log_every checkpoint_every "
-    "checkpoint_seconds save_replay allow_import compile debug device threads rank_timeout"
+    "checkpoint_seconds save_replay allow_import compile debug device threads rank_timeout "
+    "actor_resources actor_timeout"
 )
 """The options of `train` that may change from one call to the next."""
 

@@ -47,7 +47,8 @@ def train_grid(
         vary: Values to try for some options, or for "env" or "algorithm". Each combination gets a
             folder of its own, with all the seeds.
         jobs: How many runs go at once. By default one for each core.
-        options: Any of the algorithm, of `make_env` and of `train`.
+        options: Any of the algorithm, of `make_env` and of `train`. With a `ray_address`, the runs
+            take place on that cluster, whose nodes must share the run_dir.
 
     Returns:
         The `Outcome` of each run.
@@ -109,14 +110,14 @@ def run_grid(
     )
     if not seeds or len(set(seeds)) < len(seeds):
         raise ValueError(f"seeds must differ, and be at least one, but are {list(seeds)}.")
+    address = next(iter(variants.values())).of_run("ray_address")
     variants = {name: setting.for_a_plan() for name, setting in variants.items()}
     described = {name: setting.to_json() for name, setting in variants.items()}
     total = len(seeds) * sum(setting.of_run("steps") for setting in variants.values())
-    shows_progress = all(setting.of_run("progress") for setting in variants.values())
     with contextlib.ExitStack() as stack:
         plan = {"variants": described, "seeds": seeds}
         root = stack.enter_context(folder.holding(run_dir, "grid", plan))
-        pool = stack.enter_context(pool_for(total, jobs, shows_progress))
+        pool = stack.enter_context(pool_for(list(variants.values()), total, jobs, address))
         # Seed by seed, so that a grid which is cut short can be compared already.
         return pool.run(
             Job(setting.with_options(seed=seed), _place(root, name, seed), finish=warn_of_failure)

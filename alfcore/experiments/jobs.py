@@ -5,26 +5,26 @@ import json
 import os
 import pickle
 import signal
-import subprocess
 import sys
 import threading
 import warnings
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor, wait
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import cloudpickle
-import gymnasium
 
-from alfcore import nest
+from alfcore.environments.naming import registered_specs
+from alfcore.experiments.processes import KILL, LocalProcess, RemoteProcess
 from alfcore.experiments.setting import Setting
 from alfcore.experiments.worker import LOG, RESULT
 from alfcore.training import reporting
+from alfcore.training.distributed.cluster import Cluster, connected
 from alfcore.training.running import interrupts
 
-_PROGRAM = "from alfcore.experiments.worker import main; raise SystemExit(main())"
+Process = LocalProcess | RemoteProcess
 
 
 @dataclass(frozen=True)
@@ -63,14 +63,16 @@ class Job(NamedTuple):
 class Pool:
     """Runs jobs on the cores that there are. All callbacks are called one at a time."""
 
-    def __init__(self, size: int | None, report: reporting.Reporter) -> None:
+    def __init__(
+        self, size: int | None, report: reporting.Reporter, cluster: Cluster | None = None
+    ) -> None:
         cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-        self._size, self._report = size or cores or 1, report
-        self._threads = max((cores or 1) // self._size, 1)
+        self._size, self._report, self._cluster = size or cores or 1, report, cluster
+        self._threads = 1 if cluster else max((cores or 1) // self._size, 1)
         self._lock, self._is_ending = threading.RLock(), False
-        self._processes: dict[subprocess.Popen[bytes], int | None] = {}
+        self._processes: dict[Process, int | None] = {}
         """Those that are running, each with the signal that it has been sent."""
-        self._idle: list[subprocess.Popen[bytes]] = []
+        self._idle: list[Process] = []
         self._steps: dict[Path, float] = {}
         self._warnings: set[str] = set()
 
@@ -82,7 +84,7 @@ class Pool:
             while True:
                 with self._lock:
                     if self._is_ending or (taken := next(numbered, None)) is None:
-                        return
+                        break
                 number, job = taken
                 outcome = job.earlier_outcome() or self._run_in_process(job)
                 with self._lock:
@@ -90,6 +92,8 @@ class Pool:
                         outcomes[number] = outcome
                         self._progress(job, {"steps": job.setting.of_run("steps")})
                         job.finish(outcome)
+            if self._cluster:  # another job may be waiting for the CPU of an idle process
+                self.close()
 
         with interrupts.deferred_signals() as signals, ThreadPoolExecutor(self._size) as threads:
             workers = [threads.submit(work) for _ in range(self._size)]
@@ -98,7 +102,7 @@ class Pool:
                     if signals or any(each.done() and each.exception() for each in workers):
                         self._end(signal.SIGTERM)
             except BaseException:  # a second Ctrl-C
-                self._end(getattr(signal, "SIGKILL", signal.SIGTERM))
+                self._end(KILL)
                 raise
         if signals:
             interrupts.deliver(signals[0])
@@ -115,57 +119,53 @@ class Pool:
                     self._processes[process] = number
 
     def _run_in_process(self, job: Job) -> Outcome:
-        start = pickle.dumps((sys.path, sys.orig_argv, job.folder, self._threads))
-        # The caller's script may have registered the environment's id.
-        ids = [source for source in nest.flatten(job.setting.env) if isinstance(source, str)]
-        specs = [gymnasium.registry[name] for name in ids if name in gymnasium.registry]
-        start += cloudpickle.dumps((job.setting, specs))
+        setting, cluster = job.setting, self._cluster
+        if cluster and setting.of_run("actors"):
+            setting = setting.with_options(ray_address=cluster.address)
+        # On a node, Ray has put the user's modules on the path.
+        sent = pickle.dumps(
+            (None if cluster else sys.path, sys.orig_argv, job.folder, self._threads)
+        )
+        sent += cloudpickle.dumps((setting, registered_specs(setting.env)))
         job.folder.mkdir(parents=True, exist_ok=True)
         process, kind, error = self._free_worker(job.folder / LOG), None, None
-        incoming: Any = process.stdout
-        outgoing: Any = process.stdin
         try:
-            with contextlib.suppress(OSError, EOFError, pickle.UnpicklingError):
-                answer = start
-                while outgoing.write(answer):
-                    outgoing.flush()
-                    if kind == "done":
-                        break
-                    kind, content = pickle.load(incoming)
-                    error = content if kind == "error" else error
-                    answer = pickle.dumps(self._answer(job, kind, content))
+            while message := process.exchange(sent, awaits_reply=kind != "done"):
+                kind, content = message
+                error = content if kind == "error" else error
+                sent = pickle.dumps(self._answer(job, kind, content))
         finally:
             if kind == "done":
-                self._idle.append(process)
+                with self._lock:
+                    self._idle.append(process)
             else:
-                self._dismiss(process)
-        status = f"Its process ended with status {process.returncode}."
-        failure = Outcome(job.folder, int(self._steps.get(job.folder, 0)), error=error or status)
-        return job.earlier_outcome() or failure
+                status = self._dismiss(process)
+                error = error or status
+        steps = int(self._steps.get(job.folder, 0))
+        return job.earlier_outcome() or Outcome(
+            job.folder, steps, error=error or "It has no result."
+        )
 
-    def _free_worker(self, log: Path) -> subprocess.Popen[bytes]:
-        with self._lock, log.open("ab") as file:
+    def _free_worker(self, log: Path) -> Process:
+        with self._lock:
             if self._idle:
                 return self._idle.pop()
-            pipes: Any = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": file}
-            # Apart from the terminal's signals, so that Ctrl-C reaches it only through `_end`.
-            process = subprocess.Popen(
-                [sys.executable, "-c", _PROGRAM], **pipes, start_new_session=True
-            )
+            process = RemoteProcess(self._cluster, log) if self._cluster else LocalProcess(log)
             self._processes[process] = None
             return process
 
-    def _dismiss(self, process: subprocess.Popen[bytes]) -> None:
-        with contextlib.suppress(BrokenPipeError), process:  # which closes its pipes
-            pass
-        process.wait()
+    def _dismiss(self, process: Process) -> str:
+        status = process.close()
         with self._lock:
             del self._processes[process]
+        return status
 
     def close(self) -> None:
+        """End the idle processes."""
+        with self._lock:
+            idle, self._idle = self._idle, []
         with ThreadPoolExecutor(self._size) as threads:  # as each takes a while to end
-            list(threads.map(self._dismiss, self._idle))
-        self._idle.clear()
+            list(threads.map(self._dismiss, idle))
 
     def _answer(self, job: Job, kind: str, content: Any) -> bool:
         with self._lock:
@@ -183,8 +183,16 @@ class Pool:
 
 
 @contextlib.contextmanager
-def pool_for(total_steps: int, size: int | None, shows_progress: bool) -> Iterator[Pool]:
-    silent = contextlib.nullcontext(lambda _: None)
-    display = reporting.progress_display(total_steps) if shows_progress else silent
-    with display as report, contextlib.closing(Pool(size, report)) as pool:
-        yield pool
+def pool_for(
+    settings: Sequence[Setting], total_steps: int, size: int | None, ray_address: str | None
+) -> Iterator[Pool]:
+    """A pool for jobs like `settings`: on this machine, or on the cluster at `ray_address`."""
+    with contextlib.ExitStack() as stack:
+        cluster = stack.enter_context(connected(ray_address)) if ray_address else None
+        if cluster and not size:
+            of_a_run = 1 + max(setting.of_run("actors") for setting in settings)
+            size = max(int(cluster.ray.cluster_resources().get("CPU", 0)) // of_a_run, 1)
+        report: reporting.Reporter = lambda _: None  # noqa: E731
+        if all(setting.of_run("progress") for setting in settings):
+            report = stack.enter_context(reporting.progress_display(total_steps))
+        yield stack.enter_context(contextlib.closing(Pool(size, report, cluster)))

@@ -112,7 +112,7 @@ class Setting:
         return setting.with_options(allow_import=allow_import)
 
     def for_a_plan(self) -> Self:
-        """With absolute paths. A bad option is refused now, and not once in each run."""
+        """With absolute paths and no ray_address. A bad option is refused now, not in each run."""
         for group, known in self.known_options().items():
             for name, value in getattr(self, group).items():
                 if name not in known:
@@ -126,7 +126,8 @@ class Setting:
             if isinstance(path := self.of_run(name), str | PathLike)
             and not str(path).startswith(PREFIX)
         }
-        return self.with_options(**paths)
+        kept = {name: value for name, value in self.run_options.items() if name != "ray_address"}
+        return dataclasses.replace(self, run_options=kept | paths)
 
     def chosen(self) -> Self:
         """With what `auto` chooses written out."""
@@ -154,7 +155,8 @@ class Setting:
                 if isinstance(name := options.get(role), str) and ":" in name:
                     options[role] = find_algorithm(name)
         if self.env:
-            settings = {"num_envs": USUAL_NUM_ENVS, **self.env_options, "seed": self.of_run("seed")}
+            usual = choosing.shared_by(self.of_run("actors"), USUAL_NUM_ENVS)
+            settings = {"num_envs": usual, **self.env_options, "seed": self.of_run("seed")}
             env = stack.enter_context(make_env(self.env, **settings))
         model = options_of(kind).get("model")
         if isinstance(env, FunctionalBatch) and model and not options.get("model", model.default):

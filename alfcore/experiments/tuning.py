@@ -104,6 +104,7 @@ def resume_study(
     trials: Count | None = None,
     jobs: Count | None = None,
     allow_import: bool = False,
+    ray_address: str | None = None,
 ) -> Study:
     """Finish a study.
 
@@ -112,11 +113,12 @@ def resume_study(
         trials: A new total.
         jobs: How many runs go at once. By default one for each core.
         allow_import: Import the modules that the study names. Allow that only for those you trust.
+        ray_address: That of a Ray cluster for the runs. Its nodes must share the run_dir.
     """
     with folder.reading(run_dir, "study") as plan:
         setting = Setting.from_json(plan["setting"], allow_import)
         plan |= {"trials": trials or plan["trials"], "space": require_space(setting, plan["space"])}
-    return _run_study(setting, run_dir, plan, jobs)
+    return _run_study(setting, run_dir, plan, jobs, ray_address)
 
 
 @checked
@@ -130,20 +132,23 @@ def start_study(
     require("optuna", "tune"), require("tomli_w", "tune")
     if not setting.env:
         raise ValueError("Tuning needs an environment to evaluate in.")
+    address = setting.of_run("ray_address")
     fixed, setting = list(setting.options), setting.for_a_plan().chosen()
     every = setting.of_run("eval_every") or max(setting.of_run("steps") // _EVALUATIONS, 1)
     setting = setting.with_options(eval_every=every)
     searched = space_of(setting, fixed, space or {})
     plan = {"setting": setting.to_json(), "space": searched, "trials": trials}
-    return _run_study(setting, run_dir, plan | {"steps": setting.of_run("steps")}, jobs)
+    return _run_study(setting, run_dir, plan | {"steps": setting.of_run("steps")}, jobs, address)
 
 
-def _run_study(setting: Setting, run_dir: Any, plan: dict[str, Any], jobs: int | None) -> Study:
+def _run_study(
+    setting: Setting, run_dir: Any, plan: dict[str, Any], jobs: int | None, ray_address: str | None
+) -> Study:
     steps, count = setting.of_run("steps"), plan["trials"]
     total = steps * (count + (min(_FINALISTS, count) + 1) * _FRESH_SEEDS)
     with contextlib.ExitStack() as stack:
         root = stack.enter_context(folder.holding(run_dir, "study", plan))
-        pool = stack.enter_context(pool_for(total, jobs, setting.of_run("progress")))
+        pool = stack.enter_context(pool_for([setting], total, jobs, ray_address))
         search = _Search(setting, plan["space"], root / "trials")
         stack.enter_context(search.quietly())
         trials = pool.run(search.jobs(count))

@@ -74,7 +74,8 @@ def main() -> int:
     warnings.showwarning = channel.warn
     try:
         while incoming.peek(1):
-            sys.path[:], sys.orig_argv[:], folder, threads = pickle.load(incoming)
+            path, sys.orig_argv[:], folder, threads = pickle.load(incoming)
+            sys.path[:] = path or sys.path
             _print_to(folder / LOG)
             torch.set_num_threads(min(threads, torch.get_num_threads()))
             setting, specs = pickle.load(incoming)

@@ -10,6 +10,7 @@ from alfcore.ops.returns import (
     scalar_reward,
     soft_return,
     td_lambda_return,
+    vtrace,
 )
 from alfcore.ops.statistics import masked_mean, standardize
 from alfcore.ops.values import categorical_projection, huber_loss, quantile_huber_loss, two_hot
@@ -31,4 +32,5 @@ __all__ = [
     "standardize",
     "td_lambda_return",
     "two_hot",
+    "vtrace",
 ]

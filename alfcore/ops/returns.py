@@ -92,6 +92,35 @@ def generalized_advantage(
 
 
 @torch.no_grad()
+def vtrace(
+    rewards: Tensor,
+    values: Tensor,
+    step_types: Tensor,
+    discounts: Tensor,
+    gamma: Scalar,
+    log_ratios: Tensor,
+    td_lambda: Scalar = 1.0,
+    max_ratio: float = 1.0,
+) -> Tensor:
+    """Return the V-trace target of each step, for data of another policy (Espeholt et al. 2018).
+
+    v[t] = V[t] + rho[t] (delta[t] + gamma d[t+1] lambda (v[t+1] - V[t+1])), where delta is the TD
+    error and rho the capped probability ratio. v - V is the advantage for the policy gradient, with
+    rho in it. The other arguments and the result are as in `td_lambda_return`.
+
+    Args:
+        log_ratios: The log-probability of each row's action under the policy that is trained, less
+            that under the policy that chose it, `[T, B]`.
+        max_ratio: The cap on the ratios.
+    """
+    _require_shape(rewards.shape[:2], log_ratios=log_ratios)
+    valid, reward, discount = _transitions(rewards, values, step_types, discounts, gamma)
+    ratio = torch.where(valid, log_ratios.reshape(valid.shape).exp().clamp_max(max_ratio), 0.0)
+    error = torch.where(valid, reward + discount * _next(values) - values, 0.0)
+    return values + _solve_backwards(ratio * error, gain=ratio * discount * td_lambda)
+
+
+@torch.no_grad()
 def n_step_return(
     rewards: Tensor,
     values: Tensor,

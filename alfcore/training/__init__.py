@@ -9,6 +9,7 @@ from alfcore.training.choosing.choice import auto
 from alfcore.training.deployment.deploying import load_policy, play
 from alfcore.training.deployment.exporting import export
 from alfcore.training.deployment.plotting import plot
+from alfcore.training.distributed.dispatching import ActorError, ActorWarning
 from alfcore.training.learning.annotating import annotate
 from alfcore.training.learning.learner import Learner
 from alfcore.training.ranks import LostRankError
@@ -20,6 +21,8 @@ from alfcore.training.running.run import Run
 from alfcore.training.saving.saved import SavedRun, load_run
 
 __all__ = [
+    "ActorError",
+    "ActorWarning",
     "Collector",
     "CompileWarning",
     "Decision",

@@ -22,6 +22,7 @@ _SAVED_SIMULATING = 0.0005
 _SAVED_RECURRING = 0.0003
 # With thousands of rows, the usual length would leave a run only a few iterations.
 _SIMULATOR_LENGTH, _SIMULATOR_STEPS = 24, 16_384
+_ACTOR_LENGTH = 8
 
 
 def unroll_length(sources: Sequence[Source], num_envs: int, is_simulator: bool = False) -> int:
@@ -34,6 +35,12 @@ def unroll_length(sources: Sequence[Source], num_envs: int, is_simulator: bool =
     if is_simulator and not any(source.unroll_length for source in deciding):
         return min(lengths.pop(), max(_SIMULATOR_LENGTH, _SIMULATOR_STEPS // num_envs))
     return lengths.pop()
+
+
+def unroll_length_of_actors(sources: Sequence[Source], num_envs: int, is_simulator: bool) -> int:
+    """The same, but long enough to be worth a message unless the algorithm has set it."""
+    length = unroll_length(sources, num_envs, is_simulator)
+    return length if any(x.unroll_length for x in sources) else max(length, _ACTOR_LENGTH)
 
 
 def is_worth_compiling(

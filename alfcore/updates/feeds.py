@@ -66,7 +66,7 @@ class Iteration(NamedTuple):
 
     Attributes:
         steps: The steps whose updates are due. Usually they are the `new_steps`.
-        rollouts: What has been observed since the last iteration.
+        rollouts: What has been observed since the last iteration, joined where lengths are equal.
         new_steps: The valid transitions in those rollouts. Offline it equals `steps`.
         is_offline: Whether this iteration learns from the dataset alone.
     """

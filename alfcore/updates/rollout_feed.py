@@ -109,7 +109,7 @@ class RolloutFeed(Feed):
         return batch.windows.cut(batch.rollout)
 
     def _rollouts(self, iteration: Iteration) -> list[Experience]:
-        return list(map(self._preprocessed, _joined_by_length(iteration.rollouts)))
+        return list(map(self._preprocessed, iteration.rollouts))
 
     def _preprocessed(self, rollout: Experience) -> Experience:
         if preprocess := self.context.preprocess_rollout or self.context.preprocess:
@@ -129,7 +129,7 @@ def _repeated(rollout: Experience, count: int) -> Experience:
     return map_params(lambda leaf: leaf.expand(count, *leaf.shape), rollout)  # type: ignore[no-any-return]
 
 
-def _joined_by_length(rollouts: Sequence[Experience]) -> list[Experience]:
+def joined_by_length(rollouts: Sequence[Experience]) -> list[Experience]:
     """Rollouts of one length side by side, so that each minibatch mixes all streams."""
     groups: dict[int, list[Experience]] = {}
     for rollout in rollouts:

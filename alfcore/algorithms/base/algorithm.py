@@ -76,6 +76,8 @@ class Algorithm(Declared):
     """Whether, as the learner of several agents, it gets their "global_state" as an observation."""
     ignores_rewards: ClassVar[bool] = False
     """Whether it never reads a reward, so that it can learn from the records of any game."""
+    corrects_for_lag: ClassVar[bool] = False
+    """Whether its on-policy losses allow for rollouts of an earlier policy, as actors send."""
     learns_from: ClassVar[Literal["environment", "data", "both"]] = "environment"
     """With "data" it trains offline by default. With "both" it compares data and own experience."""
     search_space: ClassVar[dict[str, Any]] = {

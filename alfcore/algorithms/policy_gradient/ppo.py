@@ -33,6 +33,7 @@ class PPO(SoftReturnOptions, RolloutOptions, ActorCritic):
         True
     """
 
+    corrects_for_lag: ClassVar = True
     earlier_defaults: ClassVar = {1: {"barrier": 0.0, "gae_lambda": 0.95}}
 
     search_space: ClassVar = {"clip": [0.1, 0.2, 0.3]}

@@ -26,8 +26,10 @@ class ReplayBuffer:
         replay_size: int | None,
         state_stride: int | None,
         frame_stacks: Mapping[str, int] | None,
+        rings: int = 1,
     ) -> None:
         self._layout: dict[str, Any] = {"state_stride": state_stride, "frame_stacks": frame_stacks}
+        self._layout["rings"] = rings
         self._replay_size = replay_size
         self.rings: dict[str, Ring] = {}
         self._samplers: list[tuple[dict[str, Any], dict[str, Sampler]]] = []

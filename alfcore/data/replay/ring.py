@@ -38,6 +38,7 @@ class Ring:
         state_stride: Keep the state of every so many rows, where windows then start. With `None`
             it is not kept, and windows start from zeros.
         frame_stacks: By observation path, the axis along which a leaf stacks its latest frames.
+        rings: So many rings share the `replay_size`, and this one keeps its part.
     """
 
     @checked
@@ -47,8 +48,9 @@ class Ring:
         *,
         state_stride: Count | None = 1,
         frame_stacks: Mapping[str, int] | None = None,
+        rings: Count = 1,
     ) -> None:
-        self.replay_size, self.state_stride = replay_size, state_stride
+        self.replay_size, self.state_stride, self._rings = replay_size, state_stride, rings
         self._frame_stacks = dict(frame_stacks or {})
         self.width = self.height = self.stop = 0
         """The columns; the rows that fit; and one more than the newest row."""
@@ -146,11 +148,12 @@ class Ring:
         leaves = _arrays(parts)
         self._shapes = [leaf.shape[1:] for leaf in (*leaves, *self._state_like)]
         self.width, replay_size = leaves[0].shape[1], self.replay_size
-        self._lay_out(leaves, replay_size or _USUAL_STEPS)
-        if replay_size is None and self.nbytes > _USUAL_BYTES:
-            self._lay_out(leaves, _USUAL_STEPS * _USUAL_BYTES // self.nbytes)
-        if (needed := self.nbytes) > (memory := _memory()):
-            steps, self._stores, self._states = self.height * self.width, [], []
+        steps = max((replay_size or _USUAL_STEPS) // self._rings, 1)
+        self._lay_out(leaves, steps)
+        if replay_size is None and self.nbytes * self._rings > _USUAL_BYTES:
+            self._lay_out(leaves, steps * _USUAL_BYTES // (self.nbytes * self._rings))
+        if (needed := self.nbytes * self._rings) > (memory := _memory()):
+            steps, self._stores, self._states = self.height * self.width * self._rings, [], []
             raise MemoryError(
                 f"A replay of {steps:,} steps needs {needed / 1e9:,.1f} GB, but this machine has "
                 f"{memory / 1e9:,.1f} GB. Lower replay_size, or give frame_stacks or state_stride."

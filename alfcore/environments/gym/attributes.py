@@ -19,7 +19,8 @@ class Attributes:
     def __init__(self, driver: Driver, batch_size: int) -> None:
         self._driver, self._size = driver, batch_size
         self._found: set[str] = set()
-        self._assigned: list[str] = []
+        self.assigned: dict[str, list[Any]] = {}
+        """By name, the values that were set last."""
 
     def call(self, name: str, args: Any, kwargs: Any) -> list[Any]:
         if name in _DRIVEN:
@@ -41,20 +42,19 @@ class Attributes:
             )
         self._require(name)
         self._driver.set_attr(name, values)
-        if name not in self._assigned:
-            self._assigned.append(name)
+        self.assigned[name] = list(values)
 
     def with_state(self) -> dict[str, Any]:
         """The driver's state and the attributes. These are kept even if the episodes cannot be."""
-        if not self._assigned:
+        if not self.assigned:
             return self._driver.state_dict()
         kept = {}
-        for name in self._assigned:
+        for name in self.assigned:
             with contextlib.suppress(BrokenStateError), handling_state("saving"):
                 files.dumps(values := self.get(name))
                 kept[name] = copy.deepcopy(values)
         try:
-            if lost := [name for name in self._assigned if name not in kept]:
+            if lost := [name for name in self.assigned if name not in kept]:
                 raise BrokenStateError(f"no file can hold what set_attr gave to {', '.join(lost)}")
             with handling_state("saving"):
                 files.dumps(state := self._driver.state_dict())

@@ -95,9 +95,11 @@ class DrivenEnvironment(AlfEnvironment):
         return self._driver.render(1)[0]
 
     def call(self, name: str, /, *args: Any, **kwargs: Any) -> list[Any]:
+        self._require_own_episodes("call")
         return self._attributes.call(name, args, kwargs)
 
     def get_attr(self, name: str) -> list[Any]:
+        self._require_own_episodes("get_attr")
         return self._attributes.get(name)
 
     def set_attr(self, name: str, values: Any) -> None:
@@ -107,6 +109,16 @@ class DrivenEnvironment(AlfEnvironment):
         if not self._is_closed:
             self._is_closed, self._time_step = True, None
             self._driver.close()
+
+    def _assigned_attributes(self) -> dict[str, list[Any]]:
+        return dict(self._attributes.assigned)
+
+    def _require_own_episodes(self, method: str) -> None:
+        if self._stands_in:
+            raise RuntimeError(
+                f"The run's episodes take place in its actors, which {method} cannot reach. "
+                "set_attr does reach them, and info_keys bring their values back."
+            )
 
     def _call_first(self, method: Method, *args: Any) -> Any:
         """As `call`, for a method that gives the same in every copy."""

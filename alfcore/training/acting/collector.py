@@ -137,6 +137,10 @@ class Collector:
             _, row = self._act_once(self._act)
         return self._stacked([row])
 
+    def take_metrics(self) -> dict[str, float]:
+        """What the environment has logged since the last call, under the names of a record."""
+        return {f"env/{name}": value for name, value in self.env.take_logs().items()}
+
     def state_dict(self) -> dict[str, Any]:
         """The episodes under way; or, under "obstacle", why the environment cannot be saved."""
         try:

@@ -30,6 +30,7 @@ from alfcore.training.learning.update_step import Execution
 from alfcore.training.ranks import Ranks
 from alfcore.updates import Feed, FeedContext, Fit, Iteration, Phase, Replay, UpdateRule
 from alfcore.updates.phases import Preprocess
+from alfcore.updates.rollout_feed import joined_by_length
 
 # Normalisers start from this many batches of a dataset, of this many steps.
 _SURVEYED_BATCHES, _SURVEYED_STEPS = 32, 1024
@@ -53,6 +54,7 @@ class Learner:
         env: The replay takes from it what the algorithm leaves open: its `frame_stacks`, and the
             reward function for hindsight. The learner never steps it.
         brake: Slows some parameters down, as a warm start does with the actor's.
+        streams: So many streams share the `replay_size` equally. By default each has all of it.
 
     Attributes:
         steps: The valid transitions observed so far, from all ranks, and the offline steps.
@@ -85,6 +87,7 @@ class Learner:
         fits: Sequence[Fit] | None = None,
         env: AlfEnvironment | None = None,
         brake: Brake | None = None,
+        streams: int = 1,
     ) -> None:
         compile = compile and not debug and can_compile()
         execution = Execution(compile, debug, autocast, brake)
@@ -105,7 +108,7 @@ class Learner:
         self.sources = [*(phase.source for phase in phases), *(fit.source for fit in fits)]
         replays = [source.replay for source in self.sources if source.replay]
         self._require_usable_data(replays)
-        self.replay_buffer = _shared_buffer(replays, env)
+        self.replay_buffer = _shared_buffer(replays, env, streams)
         self.warmup_steps = max((source.warmup_steps for source in self.sources), default=0)
         self._as_if_acted = AsIfActed(algorithm, data) if data else None
         # An algorithm that compares the data with its own steps must not take the data for its own.
@@ -141,8 +144,8 @@ class Learner:
 
         Args:
             experience: What `Collector.collect` gave.
-            stream: Names the collector, where there are several. Each stream has a replay buffer of
-                `replay_size` steps, and may have any number of environments.
+            stream: Names the collector, where there are several. Each stream has its own ring in
+                the replay buffer, and may have any number of environments.
         """
         check_option("stream", stream, str)
         experience = self.ranks.join(check_option("experience", experience, Experience))
@@ -167,7 +170,7 @@ class Learner:
             The mean losses and metrics of the updates.
         """
         steps = self._new_steps if steps is None else check_option("steps", steps, Whole)
-        iteration = Iteration(steps, self._observed, self._new_steps)
+        iteration = Iteration(steps, joined_by_length(self._observed), self._new_steps)
         self._observed, self._new_steps = [], 0
         with mode(self.algorithm, training=False), torch.no_grad(), self._braking():
             metrics = self._run_phases(iteration)
@@ -335,7 +338,9 @@ class Learner:
             )
 
 
-def _shared_buffer(replays: list[Replay], env: AlfEnvironment | None) -> ReplayBuffer | None:
+def _shared_buffer(
+    replays: list[Replay], env: AlfEnvironment | None, streams: int
+) -> ReplayBuffer | None:
     layouts = [(replay.replay_size, replay.state_stride, replay.frame_stacks) for replay in replays]
     if not layouts:
         return None
@@ -345,4 +350,5 @@ def _shared_buffer(replays: list[Replay], env: AlfEnvironment | None) -> ReplayB
             f"frame_stacks, but have {layouts}."
         )
     size, stride, stacks = layouts[0]
-    return ReplayBuffer(size, stride, env.frame_stacks if env and stacks is None else stacks)
+    stacks = env.frame_stacks if env and stacks is None else stacks
+    return ReplayBuffer(size, stride, stacks, streams)

@@ -4,6 +4,7 @@ import warnings
 
 from alfcore.data import Dataset
 from alfcore.seeding import derive_seed
+from alfcore.training.distributed.fleet import Fleet
 from alfcore.training.running.keeper import ResumeWarning
 from alfcore.training.running.restoring import ended_schedules
 from alfcore.training.running.run import Run
@@ -31,9 +32,11 @@ def continued(run: Run, config: TrainConfig, data: Dataset | None) -> Run:
 
 def _require_same_parts(run: Run, config: TrainConfig, data: Dataset | None) -> None:
     earlier = run.learner.data
+    actors = run.collector.size if isinstance(run.collector, Fleet) else 0
     is_same = {
         "algorithm": config.algorithm is run.algorithm,
         "env": config.env is (run.collector.env if run.collector else None),
+        "number of actors": config.actors == actors,
         "data": (data and data.fingerprint) == (earlier and earlier.fingerprint),
     }
     for name, same in is_same.items():

@@ -1,7 +1,7 @@
 """`train`: it sets a run up, and takes it through its records, evaluations and checkpoints."""
 
 import contextlib
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from os import PathLike
@@ -14,7 +14,7 @@ from alfcore.data import Dataset
 from alfcore.environments import AlfEnvironment
 from alfcore.environments.base import generators_of
 from alfcore.networks.network import device_of
-from alfcore.options import Count, Positive, Whole, checked
+from alfcore.options import Count, NonNegative, Positive, Whole, checked
 from alfcore.seeding import derive_seed, seeded
 from alfcore.tracing import can_compile
 from alfcore.training import planning, reporting, resources
@@ -28,6 +28,8 @@ from alfcore.training.checks import (
     warn_of_privileged_group,
     warn_of_wrapper_statistics,
 )
+from alfcore.training.distributed.dispatching import ActorError, DispatchOptions
+from alfcore.training.distributed.fleet import Fleet, warn_unless_corrected
 from alfcore.training.inheriting.warm_start import WarmStart, brake_for, catch_up_steps
 from alfcore.training.learning.learner import Learner
 from alfcore.training.ranks import Ranks, connect
@@ -75,6 +77,12 @@ def train(
     best_by: str | None = None,
     best_is: Literal["highest", "lowest"] = "highest",
     rank_timeout: Positive = 600.0,
+    actors: Whole = 0,
+    ray_address: str | None = None,
+    actor_resources: Mapping[str, NonNegative] | None = None,
+    actor_timeout: Positive = 300.0,
+    max_lag: Count = 1,
+    epsilon_ladder: bool = True,
     callbacks: Sequence[Callable[[Run], Any]] = (),
 ) -> Run:
     """Train an algorithm in an environment, from recorded episodes, or both.
@@ -123,6 +131,13 @@ def train(
             evaluates, and else episode/return.
         best_is: Which value of that metric is best.
         rank_timeout: Under torchrun, the seconds that a rank waits for the others.
+        actors: Collect in so many processes on Ray, while this one learns. They share the num_envs.
+        ray_address: That of a Ray cluster, or "auto". By default a private Ray is started here.
+        actor_resources: What each actor reserves, in Ray's names. On a cluster, by default CPU=1.
+        actor_timeout: Seconds that an actor may take to start, or over an unroll.
+        max_lag: By how many iterations an actor's weights may be behind. Above 1, quick actors do
+            not wait for slow ones, and a run no longer repeats exactly.
+        epsilon_ladder: With replay, let each actor explore with its own power of epsilon.
         callbacks: Each is called with the `Run` at every record, before that is logged.
 
     Returns:
@@ -153,6 +168,8 @@ def run_training(config: TrainConfig, make_learner: Callable[..., Learner] = Lea
         require_data(algorithm, dataset, env)
     connect(config.rank_timeout)
     ranks, device = Ranks(), resources.move(algorithm, config.device)
+    if config.actors and ranks.size > 1:
+        raise ValueError("actors feed one learner, but torchrun has started several. Choose one.")
     with contextlib.ExitStack() as stack:
         stack.enter_context(resources.using_threads(algorithm, env, config.threads))
         stack.enter_context(seeded(derive_seed(config.seed, ranks.rank), device))
@@ -177,6 +194,9 @@ def run_training(config: TrainConfig, make_learner: Callable[..., Learner] = Lea
                 )
             run = _begin(config, dataset, ranks, make_learner)
         stack.callback(run._pause)
+        if isinstance(run.collector, Fleet):
+            options = DispatchOptions(config.actor_resources, config.actor_timeout, config.max_lag)
+            stack.enter_context(run.collector.running(config.ray_address, options))
         parent = warm_start.parent_name if warm_start else None
         reporters = [checkpointer.attach(run, config, parent)] if checkpointer else []
         if config.progress and not ranks.rank and not run.is_done:
@@ -191,11 +211,21 @@ def run_training(config: TrainConfig, make_learner: Callable[..., Learner] = Lea
                 steps = min(run.catch_up_steps or 0, run.total_steps)
                 warm_start.catch_up(run.iterate, run.learner, steps)
             else:
-                run.iterate()
+                _iterate(run, checkpointer)
             interrupt = _follow_up(run, before, config, evaluator, reporters, checkpointer, signals)
     if interrupt or signals:
         interrupts.deliver(interrupt or signals[0])
     return run
+
+
+def _iterate(run: Run, checkpointer: Checkpointer | None) -> None:
+    try:
+        run.iterate()
+    except ActorError as error:  # the learner is between iterations, so all of it can be saved
+        if checkpointer and run.steps:
+            checkpointer.save()
+            error.add_note(f"The run is saved at step {run.steps:,}.")
+        raise
 
 
 def _settled(config: TrainConfig, ranks: Ranks) -> TrainConfig:
@@ -223,12 +253,17 @@ def _begin(
         env.seed(first + ranks.rank * env.batch_size)
     set_progress(algorithm, 0.0)
     brake = brake_for(algorithm) if config.catch_up_steps else None
-    learner = make_learner(
-        algorithm, data=data, env=env, autocast=config.autocast, brake=brake, **modes
-    )
+    options = {"autocast": config.autocast, "brake": brake, "streams": config.actors or 1}
+    learner = make_learner(algorithm, data=data, env=env, **options, **modes)
     if offline_steps is None:
         offline_steps = config.steps if learner.learns_from_data else 0
-    collector = Collector(algorithm, env, **modes) if env else None
+    collector: Collector | Fleet | None = None
+    if env and config.actors:
+        warn_unless_corrected(algorithm)
+        has_ladder = config.epsilon_ladder and learner.replay_buffer is not None
+        collector = Fleet(algorithm, env, config.actors, config.seed, has_ladder, **modes)
+    elif env:
+        collector = Collector(algorithm, env, **modes)
     totals = config.steps, config.schedule_steps, offline_steps, config.catch_up_steps
     return Run(collector, learner, *totals)
 

@@ -22,6 +22,8 @@ _HARMLESS = (
     "parent",
     "origin.",
     "run.trackers",
+    "run.actor_resources",
+    "run.actor_timeout",
     "environment.seed",
     "environment.worker_timeout",
     "specs.",
@@ -75,7 +77,11 @@ def restore(
     run.load_state_dict(contents["state"])
     notes += _callbacks_work(run, contents, options.callbacks, list(changed))
     if goes_on and has_collected:
-        notes += _replay(run, contents.get("replay") if options.save_replay else None, shelf)
+        replay = contents.get("replay") if options.save_replay else None
+        has_other_streams = "run.actors" in changed or (
+            options.actors > 0 and "environment.num_envs" in changed
+        )
+        notes += _replay(run, replay, shelf, has_other_streams)
     return [*notes, *ended_schedules(run)] if goes_on else notes
 
 
@@ -86,6 +92,8 @@ def _episodes(run: Run, states: list[Any], changed: list[str], seed: int) -> Ite
     try:
         if len(states) != ranks.size:
             raise NotResumableError("the number of ranks has changed")
+        if "run.actors" in changed:
+            raise NotResumableError("the number of actors has changed")
         is_comparable = "environment" not in changed  # or one of the two has no recipe
         for path in changed:
             if is_comparable and path.startswith("environment.") and path not in _SAME_EPISODES:
@@ -98,13 +106,15 @@ def _episodes(run: Run, states: list[Any], changed: list[str], seed: int) -> Ite
         yield f"new episodes start, so it is not exactly the same run: {reason}"
 
 
-def _replay(run: Run, replay: dict[str, Any] | None, shelf: Shelf) -> Iterator[str]:
+def _replay(
+    run: Run, replay: dict[str, Any] | None, shelf: Shelf, has_other_streams: bool
+) -> Iterator[str]:
     learner = run.learner
     if learner.replay_buffer is None or run.collector is None:
         return
     try:
         like = learner.ranks.join(run.collector.example())
-        is_loaded = learner.replay_buffer.load(replay, shelf, like)
+        is_loaded = learner.replay_buffer.load(None if has_other_streams else replay, shelf, like)
     except (UnreadableFileError, FileNotFoundError) as error:
         error.add_note("To go on without the replay, give save_replay=False or --no-save-replay.")
         raise

@@ -52,6 +52,8 @@ def resume(
     with saved.explaining("options"):
         settings = rebuild(settings, False) | {"callbacks": (), "allow_import": allow_import}
     settings |= {"steps": steps} if steps else {}
+    if options.get("actors") == 0:
+        settings |= {"actor_resources": None, "max_lag": 1}
     with contextlib.ExitStack() as stack:
         algorithm = saved.algorithm(algorithm)
         if env is None and saved.config["environment"]:

@@ -11,6 +11,7 @@ from alfcore.storage.forms import require_like
 from alfcore.tracing import Compiled
 from alfcore.training import planning
 from alfcore.training.acting.collector import Collector
+from alfcore.training.distributed.fleet import Fleet
 from alfcore.training.episodes import EpisodeSummary, means, summarize
 from alfcore.training.learning.learner import Learner
 from alfcore.training.running.health import Health
@@ -25,7 +26,7 @@ class Run:
 
     Attributes:
         algorithm: The algorithm that is being trained.
-        collector: Its `Collector`, or None in a run on data alone.
+        collector: Its `Collector`, what stands for that with `actors`, or None with data alone.
         learner: Its `Learner`.
         history: The records of metrics so far, as in the metrics file.
         rank: This process's number under torchrun, and else 0.
@@ -33,7 +34,7 @@ class Run:
 
     def __init__(
         self,
-        collector: Collector | None,
+        collector: Collector | Fleet | None,
         learner: Learner,
         total_steps: int,
         schedule_steps: int | None = None,
@@ -51,7 +52,11 @@ class Run:
         self._paused_at = 0.0
         num_envs = collector.env.batch_size * learner.ranks.size if collector else 1
         is_simulator = bool(collector and isinstance(collector.env, TensorSimulator))
-        self._length = planning.unroll_length(learner.sources, num_envs, is_simulator)
+        self._length = (
+            planning.unroll_length_of_actors(learner.sources, collector.batch_size, is_simulator)
+            if isinstance(collector, Fleet)
+            else planning.unroll_length(learner.sources, num_envs, is_simulator)
+        )
         self._offline_length = planning.unroll_length(learner.sources, 1)
         self._health = Health(learner)
         self._start, self._episode_count = time.perf_counter(), 0
@@ -117,7 +122,7 @@ class Run:
             experience = self.collector.collect(self._length, randomly=is_warming_up)
             self._health.observe(experience, self.collector.episodes)
             try:
-                self._results.append(self.learner.learn(experience))
+                self._results.append(self._learn(experience))
             except FloatingPointError as error:
                 for note in self._health.huge_values():
                     error.add_note(note)
@@ -126,6 +131,13 @@ class Run:
         self._work["steps"] += self.steps - steps
         self._work["seconds"] += time.perf_counter() - self.compile_seconds - start
         return experience
+
+    def _learn(self, experience: Experience) -> dict[str, float]:
+        if not isinstance(self.collector, Fleet):
+            return self.learner.learn(experience)
+        for stream, unroll in self.collector.streams:
+            self.learner.observe(unroll, stream)
+        return self.learner.update()
 
     def record(self) -> None:
         """Add a record of the iterations since the last one to the history."""
@@ -142,8 +154,7 @@ class Run:
         }
         record |= self.algorithm.logged_learning_rates()
         record |= {f"episode/{name}": value for name, value in summarize(episodes).items()}
-        logs = self.collector.env.take_logs() if self.collector else {}
-        record |= {f"env/{name}": value for name, value in logs.items()}
+        record |= self.collector.take_metrics() if self.collector else {}
         record |= {f"train/{name}": value for name, value in means(self._results).items()}
         self.history.append(record)
         if not self.rank:
@@ -190,6 +201,6 @@ class Run:
 
     def _steps(self) -> list[Compiled]:
         updating = [graph for runner in self.learner.runners for graph in runner.graphs]
-        if self.collector is None:
+        if not isinstance(self.collector, Collector):
             return updating
         return [self.collector.act, *updating, *self.collector.inner.graphs]

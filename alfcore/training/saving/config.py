@@ -39,6 +39,8 @@ _SAVED = (
     "save_replay best_by best_is rank_timeout"
 )
 _SAVED_IF_SET = ("eval_shares_env", "autocast", "trackers", "init_groups")
+# No file holds the ray_address, so that none can make a process connect anywhere.
+_SAVED_WITH_ACTORS = ("actors", "actor_resources", "actor_timeout", "max_lag", "epsilon_ladder")
 
 
 def make_config(
@@ -48,6 +50,7 @@ def make_config(
     algorithm, kind = options.algorithm, type(options.algorithm)
     run = {name: getattr(options, name) for name in _SAVED.split()}
     run |= {name: getattr(options, name) for name in _SAVED_IF_SET if getattr(options, name)}
+    run |= {name: getattr(options, name) for name in _SAVED_WITH_ACTORS if options.actors}
     # An experiment follows its runs with a callback, and they resume alone without it.
     own_callbacks = (x for x in options.callbacks if not type(x).__module__.startswith("alfcore."))
     run["callbacks"] = list(map(_name, own_callbacks))

@@ -1,6 +1,6 @@
 """The arguments of `train`, as one frozen object."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from os import PathLike
 from typing import Any, Literal, TypeAlias
@@ -54,6 +54,12 @@ class TrainConfig:
     best_by: str | None
     best_is: Literal["highest", "lowest"]
     rank_timeout: float
+    actors: int
+    ray_address: str | None
+    actor_resources: Mapping[str, float] | None
+    actor_timeout: float
+    max_lag: int
+    epsilon_ladder: bool
     callbacks: Sequence[Callable[[Any], Any]]
 
     def __post_init__(self) -> None:
@@ -68,6 +74,7 @@ class TrainConfig:
             self.require_same_start(is_new=True, has_parent=False)
         self._check_run_dir()
         self._check_evaluation()
+        self._check_actors()
         for tracker in self.trackers:  # one that is not installed has not failed, and is an error
             require(tracker, tracker)
         if self.schedule_steps:
@@ -109,3 +116,17 @@ class TrainConfig:
         for name, is_given in needs.items():
             if is_given and not self.eval_every:
                 raise ValueError(f"{name} is given, but eval_every does not say when to evaluate.")
+
+    def _check_actors(self) -> None:
+        if self.actors:
+            require("ray", "ray")
+            if not self.env or self.eval_shares_env:
+                raise ValueError("actors need an env, and leave no use for eval_shares_env.")
+        needs = {
+            "ray_address": self.ray_address,
+            "actor_resources": self.actor_resources,
+            "max_lag": self.max_lag > 1,
+        }
+        for name, is_given in needs.items():
+            if is_given and not self.actors:
+                raise ValueError(f"{name} is given, but actors does not say how many to start.")

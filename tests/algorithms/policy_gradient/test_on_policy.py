@@ -10,7 +10,7 @@ from torch import nn
 
 import alfcore
 from alfcore import Experience, TimeStep, nest
-from alfcore.algorithms import A2C, PPO
+from alfcore.algorithms import A2C, IMPALA, PPO
 from alfcore.algorithms.base.actor_critic import Advantages
 from alfcore.distributions import Categorical, compute_log_probability
 from alfcore.specs import sample_from_spec
@@ -26,7 +26,7 @@ def score(source, algorithm, steps, **options):
     return alfcore.evaluate(agent, env, 40, seed=100)
 
 
-@pytest.mark.parametrize(("algorithm", "steps"), [(PPO, 12_000), (A2C, 30_000)])
+@pytest.mark.parametrize(("algorithm", "steps"), [(PPO, 12_000), (A2C, 30_000), (IMPALA, 20_000)])
 def test_it_learns_cartpole(algorithm, steps):
     assert score("CartPole-v1", algorithm, steps).mean_return > 150  # random play gets 22
 

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from alfcore import nest
-from alfcore.algorithms import A2C, PPO, QREPS, REPS, TRPO
+from alfcore.algorithms import A2C, IMPALA, PPO, QREPS, REPS, TRPO
 from alfcore.distributions import Categorical
 from alfcore.training import Learner
 from tests.on_paper import (
@@ -279,3 +279,22 @@ def test_with_an_entropy_reward_the_critic_fits_the_entropy_regularised_return(k
     targets = agent.preprocess_experience(batch._replace(rollout_info=info)).extras.value
     second = 3 + 2 * entropy(0.9, 0.1) + 0.5 * 8
     assert_rows(targets, [1 + 2 * entropy(0.5, 0.5) + 0.5 * second, second])
+
+
+def test_impala_weighs_its_errors_by_the_capped_ratios_of_its_present_policy():
+    agent = IMPALA(SEEN, CHOICE, gae_lambda=1.0, value_weight=1.0, entropy_weight=0.0, **PLAIN)
+    batch = prepared(agent, sequence([1, 2, 4, 6], [0, 1, 0], [3, 4, 8]), 0.5, 0.5)
+    set_chances(agent.actor.heads, 0.25, 0.75)
+    losses = train_info(agent, batch).losses
+
+    # The ratios are 1/2, 3/2 (capped at 1) and 1/2, and the TD errors 3, 4 and 7.
+    last = 7 / 2
+    middle = 4 + last / 2
+    advantages = [(3 + middle / 2) / 2, middle, last]
+    chances = [0.25, 0.75, 0.25]
+    assert_rows(
+        losses["policy"], [-math.log(p) * a for p, a in zip(chances, advantages, strict=True)]
+    )
+    assert_rows(losses["value"], [a**2 for a in advantages])
+    assert trained_by(losses["policy"], agent) == {"actor"}
+    assert trained_by(losses["value"], agent) == {"value_head"}

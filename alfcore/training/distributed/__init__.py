@@ -1,0 +1,1 @@
+"""Collecting in other processes and on other machines, with Ray."""
