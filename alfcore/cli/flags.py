@@ -15,6 +15,7 @@ from alfcore.cli.values import WORDS, read_pairs, read_wrapper
 from alfcore.environments.naming import import_object
 from alfcore.options import (
     Named,
+    NonNegative,
     Option,
     alternatives,
     check_option,
@@ -118,7 +119,7 @@ def _flag_type(name: str, option: Option) -> Any:
         read, write = _read_named, partial(_write_named, named)
         if len(named.kinds) == 1:
             metavar, read = "[KEY=VALUE ...]", partial(_read_only_kind, next(iter(named.kinds)))
-    elif Mapping[str, Any] in choices:
+    elif Mapping[str, Any] in choices or Mapping[str, NonNegative] in choices:
         words = _forms(option.annotation)
         metavar = "|".join([*(word for word in words if word != "none"), "[KEY=VALUE ...]"])
         read = lambda given: given[0] if " ".join(given) in words else read_pairs(given)  # noqa: E731

@@ -74,6 +74,8 @@ class AlfEnvironment(abc.ABC):
     """Whether a wrapper scales observations by statistics that no policy holds."""
     _stands_in = False
     """Whether actors step copies of it, while it stays idle."""
+    _called: frozenset[str] = frozenset()
+    """The methods that `call` has run."""
 
     def __init__(
         self,

@@ -9,9 +9,11 @@ from typing import Any, Literal
 
 import filelock
 
+from alfcore.options import options_of
 from alfcore.storage import UnreadableFileError, files
 from alfcore.storage.forms import explaining_misfit
-from alfcore.training.saving.config import differences
+from alfcore.training import train
+from alfcore.training.saving.config import as_text, differences
 from alfcore.training.saving.directory import PLAN, RunDirectory
 from alfcore.training.saving.references import NeedsCodeError
 
@@ -43,10 +45,12 @@ def holding(path: str | PathLike[str], kind: Kind, plan: dict[str, Any]) -> Iter
     with lock:
         plan = json.loads(json.dumps({"format": files.VERSION, "kind": kind} | plan))
         earlier = _read(path) if kind_of(path) else plan
-        changed = differences(earlier, plan)
+        changed, known = differences(earlier, plan), options_of(train)
         for name, (was, now) in changed.items():
-            is_harmless = name.partition(".run_options.")[2] in _HARMLESS.split()
-            if not (is_harmless or name in ("seeds", "trials")):
+            option = name.partition(".run_options.")[2].partition(".")[0]
+            # A plan that is older than an option does not list it.
+            is_new = was is None and option in known and now == as_text(known[option].default)
+            if not (option in _HARMLESS.split() or is_new or name in ("seeds", "trials")):
                 raise FileExistsError(
                     f"run_dir {directory.name!r} holds another experiment: its {name} is {was}, "
                     f"and not {now}. Choose another."

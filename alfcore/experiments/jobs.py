@@ -189,10 +189,18 @@ def pool_for(
     """A pool for jobs like `settings`: on this machine, or on the cluster at `ray_address`."""
     with contextlib.ExitStack() as stack:
         cluster = stack.enter_context(connected(ray_address)) if ray_address else None
-        if cluster and not size:
-            of_a_run = 1 + max(setting.of_run("actors") for setting in settings)
-            size = max(int(cluster.ray.cluster_resources().get("CPU", 0)) // of_a_run, 1)
+        if cluster:
+            room = int(cluster.ray.cluster_resources().get("CPU", 0) // max(map(_cpus, settings)))
+            # Runs that hold a CPU each could leave none for their actors.
+            is_bounded = not size or any(setting.of_run("actors") for setting in settings)
+            size = max(min(size or room, room), 1) if is_bounded else size
         report: reporting.Reporter = lambda _: None  # noqa: E731
         if all(setting.of_run("progress") for setting in settings):
             report = stack.enter_context(reporting.progress_display(total_steps))
         yield stack.enter_context(contextlib.closing(Pool(size, report, cluster)))
+
+
+def _cpus(setting: Setting) -> float:
+    """What a run takes of a cluster, with its actors."""
+    of_each = (setting.of_run("actor_resources") or {}).get("CPU", 1)
+    return float(1 + setting.of_run("actors") * of_each)

@@ -21,6 +21,9 @@ _SHAPING_A_RUN = (
     "catch_up_steps",
     "schedule_steps",
     "autocast",
+    "actors",
+    "max_lag",
+    "epsilon_ladder",
 )
 
 

@@ -96,6 +96,7 @@ class DrivenEnvironment(AlfEnvironment):
 
     def call(self, name: str, /, *args: Any, **kwargs: Any) -> list[Any]:
         self._require_own_episodes("call")
+        self._called |= {name}
         return self._attributes.call(name, args, kwargs)
 
     def get_attr(self, name: str) -> list[Any]:

@@ -15,8 +15,8 @@ from alfcore.training.distributed.cluster import Cluster
 from alfcore.training.distributed.launching import Launcher
 
 _MOST_FAILURES = 4
-"""An actor that fails so many times without one unroll in between ends the run."""
-_CLOSING_SECONDS = 5.0
+"""An actor that fails so many times without recovering in between ends the run."""
+_LEAST_PATIENCE, _CLOSING_SECONDS = 1.0, 5.0
 
 
 class ActorWarning(UserWarning):
@@ -48,6 +48,8 @@ class _Post:
     due: int = 0
     """The last version of the learner that may train on the unroll under way."""
     failures: int = 0
+    has_raised: bool = False
+    """Whether the last was an error, which may come again at the same point of each episode."""
     assigned: dict[str, list[Any]] = field(default_factory=dict)
     """What it has been told of `set_attr`."""
 
@@ -102,7 +104,8 @@ class Dispatcher:
                     self._note_start(post, result)
                 elif len(result.leaves[0]) == request.length + 1:  # a resume may have changed it
                     unrolls.append((post.number, result))
-                    post.failures = 0
+                    if result.episodes or not post.has_raised:
+                        post.failures = 0
                 self._ask(post, request, stored, due=version + self._max_lag)
         return sorted(unrolls, key=lambda pair: pair[0])
 
@@ -121,7 +124,7 @@ class Dispatcher:
             {
                 "actor": np.frombuffer(state, np.uint8),
                 "unroll": tuple(copy.deepcopy(unroll)),  # out of Ray's store
-                "untold": list(self._untold(post)),
+                "untold": list(self._launcher.assigned_since(post.assigned)),
             }
             for post, state, unroll in zip(self._posts, states, unrolls, strict=True)
         ]
@@ -149,13 +152,11 @@ class Dispatcher:
             _warn(f"Actor {post.number} starts new episodes, as {obstacle}.")
 
     def _ask(self, post: _Post, request: Request, weights: Any, due: int) -> None:
-        attributes = self._launcher.rows_of(post.number, self._untold(post))
+        attributes = self._launcher.rows_of(
+            post.number, self._launcher.assigned_since(post.assigned)
+        )
         post.future = post.handle.collect.remote(request, weights, attributes)
         post.asked_at, post.due, post.assigned = time.monotonic(), due, self._launcher.assigned()
-
-    def _untold(self, post: _Post) -> dict[str, list[Any]]:
-        assigned = self._launcher.assigned().items()
-        return {name: values for name, values in assigned if values is not post.assigned.get(name)}
 
     def _time_left(self, post: _Post) -> float:
         return post.asked_at + self._timeout - time.monotonic()
@@ -166,9 +167,11 @@ class Dispatcher:
         With `may_be_short`, the run goes on without an actor for which the cluster has no room.
         """
         futures, slowest = [post.future for post in posts], min(posts, key=self._time_left)
-        ready, _ = self._ray.wait(futures, timeout=max(self._time_left(slowest), 0.01))
+        # An unroll that has waited for the learner on another node is in time, though not yet here.
+        patience = max(self._time_left(slowest), _LEAST_PATIENCE)
+        ready, _ = self._ray.wait(futures, timeout=patience, fetch_local=False)
         if not ready:
-            task = "started" if slowest.is_starting else "answered"
+            task = f"started, with {self._resources}," if slowest.is_starting else "answered"
             fault = f"It has not {task} within actor_timeout, {self._timeout:g} seconds."
             self._replace(slowest, fault, counts=not (slowest.is_starting and may_be_short))
             return None
@@ -177,18 +180,21 @@ class Dispatcher:
             return post, self._ray.get(post.future)
         except self._ray.exceptions.RayTaskError as error:
             _, first, frames = str(error).partition('  File "')  # Ray's own heading comes before
-            self._replace(post, first + frames.rstrip() or str(error))
+            self._replace(post, first + frames.rstrip() or str(error), has_raised=True)
         except self._ray.exceptions.RayError as error:
             self._replace(post, f"Its process or its node is lost. {error}")
         return None
 
-    def _replace(self, post: _Post, fault: str, counts: bool = True) -> None:
+    def _replace(
+        self, post: _Post, fault: str, counts: bool = True, has_raised: bool = False
+    ) -> None:
         self._ray.kill(post.handle)
-        post.failures, post.is_starting = post.failures + counts, True
+        post.failures, post.is_starting, post.has_raised = post.failures + counts, True, has_raised
         if post.failures >= _MOST_FAILURES:
             message = f"Actor {post.number} has failed {post.failures} times in a row:\n{fault}"
             raise ActorError(message) from None
-        _warn(f"Actor {post.number} is replaced, and its episodes are cut off:\n{fault}")
+        which = f"replacement {self._launcher.replaced + 1} of the run"
+        _warn(f"Actor {post.number} starts anew ({which}), and its episodes are cut off:\n{fault}")
         self._launch(post)
 
     def _warn_of_missing_resources(self) -> None:

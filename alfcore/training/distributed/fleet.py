@@ -47,7 +47,9 @@ class Fleet:
         **modes: bool,
     ) -> None:
         shares = shares_of(env, actors)
-        exponents = epsilon_exponents(actors) if has_ladder else [1.0] * actors
+        is_off_policy = any(phase.source.replay for phase in algorithm.phases())
+        exponents = epsilon_exponents(actors) if has_ladder and is_off_policy else [1.0] * actors
+        self.has_ladder = has_ladder
         self._launcher = Launcher(algorithm, env, shares, exponents, seed, modes)
         self._stand_in = Collector(algorithm, env)
         self.algorithm, self.env, self.size = algorithm, env, actors
@@ -60,15 +62,19 @@ class Fleet:
         self._dispatcher: Dispatcher | None = None
         self._saved: list[Any] | None = []
         """The states that the actors start from: none at first, and None if they are lost."""
+        self._assigned_by_then: dict[str, list[Any]] = {}
 
     @contextlib.contextmanager
     def running(self, address: str | None, options: DispatchOptions) -> Iterator[None]:
         """No actor outlives the block. A later one goes on from where this has ended."""
+        if called := ", ".join(sorted(self.env._called)):
+            message = f"Actors build their own environments, in which {called} has not been called."
+            warnings.warn(f"{message} Use set_attr or env_kwargs.", ActorWarning, stacklevel=1)
         with contextlib.ExitStack() as self._stack, self.env._standing_in():
             self._address, self._options = address, options
             try:
                 yield
-                self._saved = self._states_of_actors()
+                self._keep(self._states_of_actors())
             except BaseException:
                 self._saved = None
                 raise
@@ -138,16 +144,23 @@ class Fleet:
         self._stand_in.load_state_dict(state["stand_in"])
         if state["actors"] is None:
             raise NotResumableError("an actor had failed when the run was saved")
-        self._saved = state["actors"]
+        self._keep(state["actors"])
+
+    def _keep(self, states: list[Any] | None) -> None:
+        self._saved, self._assigned_by_then = states, self._launcher.assigned()
 
     def _states_of_actors(self) -> list[Any] | None:
-        return self._dispatcher.states() if self._dispatcher else self._saved
+        if self._dispatcher:
+            return self._dispatcher.states()
+        later = list(self._launcher.assigned_since(self._assigned_by_then))
+        return self._saved and [each | {"untold": each["untold"] + later} for each in self._saved]
 
     def _connect(self) -> Dispatcher:
+        states = self._states_of_actors() or []
         cluster = self._stack.enter_context(connected(self._address))
         dispatcher = Dispatcher(cluster, self._launcher, self._options)
         self._dispatcher = self._stack.enter_context(contextlib.closing(dispatcher))
-        dispatcher.start(self._saved or [], self._version)
+        dispatcher.start(states, self._version)
         self._traffic = Traffic()  # starting is no part of the waits
         return dispatcher
 

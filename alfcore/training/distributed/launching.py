@@ -64,6 +64,10 @@ class Launcher:
         """What `set_attr` has given to the run's environment. Each call of it makes a new list."""
         return self._env._assigned_attributes()
 
+    def assigned_since(self, earlier: Mapping[str, list[Any]]) -> dict[str, list[Any]]:
+        """What it has given since `assigned` returned `earlier`."""
+        return {name: new for name, new in self.assigned().items() if new is not earlier.get(name)}
+
     def rows_of(self, number: int, attributes: Mapping[str, list[Any]]) -> dict[str, list[Any]]:
         return {name: values[self._shares[number].rows] for name, values in attributes.items()}
 

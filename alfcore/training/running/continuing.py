@@ -32,11 +32,12 @@ def continued(run: Run, config: TrainConfig, data: Dataset | None) -> Run:
 
 def _require_same_parts(run: Run, config: TrainConfig, data: Dataset | None) -> None:
     earlier = run.learner.data
-    actors = run.collector.size if isinstance(run.collector, Fleet) else 0
+    fleet = run.collector if isinstance(run.collector, Fleet) else None
     is_same = {
         "algorithm": config.algorithm is run.algorithm,
         "env": config.env is (run.collector.env if run.collector else None),
-        "number of actors": config.actors == actors,
+        "number of actors": config.actors == (fleet.size if fleet else 0),
+        "epsilon_ladder": not fleet or config.epsilon_ladder == fleet.has_ladder,
         "data": (data and data.fingerprint) == (earlier and earlier.fingerprint),
     }
     for name, same in is_same.items():

@@ -70,6 +70,11 @@ class Checkpointer:
         return time.monotonic() >= self._deadline
 
     @property
+    def is_behind(self) -> bool:
+        """Whether the run has taken steps since its latest checkpoint."""
+        return self._run.steps > self._checkpointed
+
+    @property
     def saved_steps(self) -> int:
         """The steps of the run that was in the directory."""
         return self._saved.steps if self._saved else 0
@@ -197,7 +202,7 @@ class Checkpointer:
         if self._checkpointed == math.inf or not self._run.learner.iterations:
             return
         is_sound = all(weight.isfinite().all() for weight in self._run.algorithm.parameters())
-        if self._run.steps > self._checkpointed and is_sound:
+        if self.is_behind and is_sound:
             with contextlib.suppress(OSError):  # which would hide the first error
                 self._directory.save("rescued", weights_of(self._run, self._config))
                 path = self._directory.checkpoint("rescued")

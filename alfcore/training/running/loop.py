@@ -223,7 +223,8 @@ def _iterate(run: Run, checkpointer: Checkpointer | None) -> None:
         run.iterate()
     except ActorError as error:  # the learner is between iterations, so all of it can be saved
         if checkpointer and run.steps:
-            checkpointer.save()
+            if checkpointer.is_behind:  # or the actors' saved episodes would be lost for nothing
+                checkpointer.save()
             error.add_note(f"The run is saved at step {run.steps:,}.")
         raise
 
@@ -260,8 +261,9 @@ def _begin(
     collector: Collector | Fleet | None = None
     if env and config.actors:
         warn_unless_corrected(algorithm)
-        has_ladder = config.epsilon_ladder and learner.replay_buffer is not None
-        collector = Fleet(algorithm, env, config.actors, config.seed, has_ladder, **modes)
+        collector = Fleet(
+            algorithm, env, config.actors, config.seed, config.epsilon_ladder, **modes
+        )
     elif env:
         collector = Collector(algorithm, env, **modes)
     totals = config.steps, config.schedule_steps, offline_steps, config.catch_up_steps

@@ -10,14 +10,17 @@ import torch
 
 import alfcore
 from alfcore.algorithms import A2C, DQN, IMPALA, PPO, PQN, SAC, TRPO, Agent
+from alfcore.cli.experiments import GridOptions
+from alfcore.cli.settings import parse_setting
 from alfcore.environments import RandomAlfEnvironment
+from alfcore.experiments.spaces import as_toml
 from alfcore.seeding import derive_seed, seeded
 from alfcore.specs import flatten_params
 from alfcore.testing import learning
 from alfcore.testing.subject import StillWorld
 from alfcore.training import ActorWarning, Collector
 from alfcore.training.distributed.actor import Actor, Request, as_arrays
-from alfcore.training.distributed.fleet import warn_unless_corrected
+from alfcore.training.distributed.fleet import Fleet, warn_unless_corrected
 from alfcore.training.distributed.launching import Launcher
 from alfcore.training.distributed.shares import epsilon_exponents, shares_of
 from tests import matrix
@@ -90,3 +93,20 @@ def test_an_actor_collects_what_a_collector_would_with_the_same_weights(name):
         expected = Collector(agent, env).collect(3)._replace(valid=(), weight=())
     sent = list(map(torch.from_numpy, unroll.leaves))
     torch.testing.assert_close(sent, flatten_params(expected), rtol=0, atol=0)
+
+
+def test_the_command_takes_the_actors_options_and_suits_the_environments_to_them():
+    flags = "ppo CartPole-v1 --actors 3 --actor-resources CPU=2 licence=0.5 --max-lag 2"
+    setting, _ = parse_setting("train", flags.split(), GridOptions)
+    assert setting.of_run("actor_resources") == {"CPU": 2, "licence": 0.5}
+    assert "actors = 3\nmax_lag = 2\n" in as_toml(setting, "")
+    with contextlib.ExitStack() as stack:
+        assert setting.build(stack)[1].batch_size == 9
+
+
+def test_a_call_that_the_actors_would_miss_gets_a_warning():
+    env = alfcore.make_env(Counter)
+    env.call("state_dict")
+    fleet = Fleet(build(Clock, env), env, 2, 0, True)
+    with pytest.warns(ActorWarning, match="state_dict has not been"), fleet.running(None, None):
+        pass

@@ -90,12 +90,15 @@ def test_a_run_repeats_and_resumes_whatever_the_actors_delays(kind, options, tmp
 def test_a_returned_run_goes_on_without_a_cut():
     env = alfcore.make_env(Counter, 1, seed=0)
     agent = build(Clock, env)
+    env.set_attr("level", 1)
     run = train(agent, env, 20, actors=1)
+    env.set_attr("level", 2)
     with pytest.raises(ValueError, match="another number of actors"):
         train(agent, env, 40, resume=run)
     train(agent, env, 40, actors=1, resume=run)
     [stream] = replayed(run).values()
     assert stream.rollout_info["version"][:-1:4, 0].tolist() == [0, *range(10)]
+    assert stream.time_step.observation[[0, -1], 0, 2].tolist() == [1, 2]
     assert count_cuts(run) == 0
 
 
@@ -138,7 +141,9 @@ def test_actors_that_die_hang_or_raise_are_replaced(tmp_path):
 
 def test_an_environment_that_always_fails_ends_the_run_with_a_checkpoint(tmp_path):
     flag, folder = tmp_path / "broken", tmp_path / "run"
-    env = alfcore.make_env(Counter, 1, seed=0, env_kwargs={"breaks_at": str(flag)})
+    env = alfcore.make_env(
+        Counter, 1, seed=0, env_kwargs={"breaks_at": str(flag)}
+    )  # late in each episode
 
     def break_it(run):
         if run.steps > 20:
@@ -155,7 +160,7 @@ def test_an_environment_that_always_fails_ends_the_run_with_a_checkpoint(tmp_pat
 
     flag.unlink()
     with pytest.warns(ResumeWarning, match="an actor had failed"):
-        run = train(build(Clock, env), env, 60, resume="auto", **settings)
-    assert count_cuts(run) == 1
+        run = train(build(Clock, env), env, 80, resume="auto", **settings)
+    assert count_cuts(run) == 4
     with pytest.warns(ResumeWarning, match="number of actors has changed(?s:.*)starts empty"):
-        assert alfcore.resume(folder, 80, actors=0, allow_import=True).steps >= 80
+        assert alfcore.resume(folder, 99, actors=0, allow_import=True).steps >= 99

@@ -53,7 +53,7 @@ class Counter(gymnasium.Env):
 
     def step(self, action):
         time.sleep(self.delay)
-        if self.breaks_at and Path(self.breaks_at).exists():
+        if self.breaks_at and Path(self.breaks_at).exists() and self.count % EPISODE == 9:
             raise OSError("The licence server is gone.")
         self._obey()
         self.count += 1
