@@ -92,6 +92,11 @@ def derive_seed(*parts: int) -> int:
     return int(np.random.SeedSequence(parts).generate_state(1)[0])
 
 
+def seed_for_rows(seed: int, rows: int) -> int:
+    """`seed`, made small enough for simulators that take an int32. Each row adds its number."""
+    return seed % (2**31 - rows)
+
+
 def seed_globals(seed: int | None) -> None:
     """Seed the global generators of Python, numpy and torch."""
     state = _scrambled(seed)

@@ -189,15 +189,20 @@ def pool_for(
     """A pool for jobs like `settings`: on this machine, or on the cluster at `ray_address`."""
     with contextlib.ExitStack() as stack:
         cluster = stack.enter_context(connected(ray_address)) if ray_address else None
-        if cluster:
-            room = int(cluster.ray.cluster_resources().get("CPU", 0) // max(map(_cpus, settings)))
-            # Runs that hold a CPU each could leave none for their actors.
-            is_bounded = not size or any(setting.of_run("actors") for setting in settings)
-            size = max(min(size or room, room), 1) if is_bounded else size
+        size = _size_on(cluster, settings, size) if cluster else size
         report: reporting.Reporter = lambda _: None  # noqa: E731
         if all(setting.of_run("progress") for setting in settings):
             report = stack.enter_context(reporting.progress_display(total_steps))
         yield stack.enter_context(contextlib.closing(Pool(size, report, cluster)))
+
+
+def _size_on(cluster: Cluster, settings: Sequence[Setting], wanted: int | None) -> int:
+    """How many runs go at once on a cluster."""
+    room = max(int(cluster.ray.cluster_resources().get("CPU", 0) // max(map(_cpus, settings))), 1)
+    if not wanted:
+        return room
+    # Runs that hold a CPU each could leave none for their actors.
+    return min(wanted, room) if any(setting.of_run("actors") for setting in settings) else wanted
 
 
 def _cpus(setting: Setting) -> float:

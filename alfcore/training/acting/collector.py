@@ -25,7 +25,7 @@ from alfcore.nest import Nest
 from alfcore.nest.structure import Packer
 from alfcore.networks.network import device_of, mode
 from alfcore.options import Count, check_option
-from alfcore.seeding import seeded
+from alfcore.seeding import seed_for_rows, seeded
 from alfcore.specs.distribution_spec import flatten_params, map_params, params_packer
 from alfcore.steps import Experience, TimeStep, is_eager, valid_mask
 from alfcore.storage import files
@@ -88,8 +88,7 @@ class Collector:
     def restart(self, seed: int | None = None) -> None:
         """Start a new episode in every row, from `seed` if one is given."""
         if seed is not None:
-            # Some simulators take an int32, and each copy adds its number.
-            self.env.seed(seed % (2**31 - self.env.batch_size))
+            self.env.seed(seed_for_rows(seed, self.env.batch_size))
         self._tracker = EpisodeTracker(self.env)
         self._state = self.algorithm.initial_state(self.env.batch_size)
         self._time_step = self.env.reset()
@@ -127,9 +126,9 @@ class Collector:
                 experience = self._unroll(act, unroll_length)
         if not self._backlog:
             self.episodes = self._tracker.update(nest.index(experience.time_step, slice(1, None)))
-        valid = valid_mask(experience.time_step.step_type)
-        self.steps += int(valid.sum())
-        return experience._replace(valid=valid, weight=torch.ones_like(valid, dtype=torch.float32))
+        experience = with_validity(experience)
+        self.steps += int(experience.valid.sum())
+        return experience
 
     def example(self) -> Experience:
         """One row, `[1, B]`, like those that `collect` gives. Nothing is stepped."""
@@ -305,3 +304,9 @@ class Collector:
     def _on_device(self, time_step: TimeStep) -> TimeStep:
         is_there = time_step.step_type.device == self._device
         return time_step if is_there else time_step.to(self._device)
+
+
+def with_validity(rollout: Experience) -> Experience:
+    """The rollout with its `valid` mask, and a `weight` of 1 for every step."""
+    valid = valid_mask(rollout.time_step.step_type)
+    return rollout._replace(valid=valid, weight=torch.ones_like(valid, dtype=torch.float32))

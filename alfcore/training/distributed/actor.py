@@ -8,8 +8,8 @@ from typing import Any, NamedTuple
 import gymnasium
 import numpy as np
 import torch
-from torch import Tensor
 
+from alfcore import nest
 from alfcore.environments import make_env
 from alfcore.environments.base import NotResumableError, generators_of
 from alfcore.seeding import RandomState, derive_seed, seeded
@@ -121,7 +121,7 @@ class Actor:
 
     def _take(self, weights: dict[str, Any]) -> None:
         algorithm = self._collector.algorithm
-        algorithm.load_state_dict({name: _as_tensor(value) for name, value in weights.items()})
+        algorithm.load_state_dict(nest.array_to_tensor(weights))
         for name, dial in dials_of(algorithm).items():
             if name.rpartition(".")[2] == "epsilon":
                 dial.value.pow_(self._exponent)
@@ -129,12 +129,3 @@ class Actor:
     def _assign(self, attributes: dict[str, list[Any]]) -> None:
         for name, values in attributes.items():
             self._env.set_attr(name, values)
-
-
-def as_arrays(weights: dict[str, Any]) -> dict[str, Any]:
-    """A state dict as `Actor.collect` takes it."""
-    return {k: x.numpy(force=True) if isinstance(x, Tensor) else x for k, x in weights.items()}
-
-
-def _as_tensor(value: Any) -> Any:
-    return torch.tensor(value) if isinstance(value, np.ndarray) else value

@@ -66,7 +66,6 @@ def connected(address: str | None) -> Iterator[Cluster]:
 @contextlib.contextmanager
 def on_loopback_only() -> Iterator[None]:
     """Nodes that start in the block listen on loopback, and contact no other machine."""
-    require("ray", "ray")
     with (
         mock.patch.dict(os.environ, _PRIVATE_SETTINGS),
         mock.patch("ray._private.ray_constants.ENABLE_RAY_CLUSTER", False),

@@ -72,7 +72,7 @@ class Dispatcher:
     def running(self) -> int:
         return sum(not post.is_starting for post in self._posts)
 
-    def start(self, states: Sequence[Any], version: int) -> None:
+    def start(self, states: Sequence[Any]) -> None:
         """Start all actors, from what `states` gave if that is not empty, and wait for them."""
         self._warn_of_missing_resources()
         for post in self._posts:
@@ -83,7 +83,6 @@ class Dispatcher:
         for post, saved in zip(self._posts, states, strict=False):
             unroll = Unroll(*saved["unroll"])
             post.future, post.due = self._ray.put(unroll), unroll.version + self._max_lag
-            post.due = max(post.due, version)
             post.assigned = {k: v for k, v in post.assigned.items() if k not in saved["untold"]}
 
     def gather(self, request: Request, weights: dict[str, Any]) -> list[tuple[int, Unroll]]:

@@ -7,14 +7,15 @@ from typing import Any
 
 import torch
 
+from alfcore import nest
 from alfcore.algorithms import Algorithm
 from alfcore.environments import AlfEnvironment
 from alfcore.environments.base import NotResumableError
 from alfcore.networks.network import device_of
 from alfcore.specs import params_packer
-from alfcore.steps import Experience, valid_mask
-from alfcore.training.acting.collector import Collector
-from alfcore.training.distributed.actor import Request, Unroll, as_arrays
+from alfcore.steps import Experience
+from alfcore.training.acting.collector import Collector, with_validity
+from alfcore.training.distributed.actor import Request, Unroll
 from alfcore.training.distributed.cluster import connected
 from alfcore.training.distributed.dispatching import ActorWarning, Dispatcher, DispatchOptions
 from alfcore.training.distributed.launching import Launcher
@@ -102,7 +103,7 @@ class Fleet:
         dispatcher = self._dispatcher or self._connect()
         request = Request(self._version, unroll_length, randomly)
         with self._traffic.waiting():
-            unrolls = dispatcher.gather(request, as_arrays(self.algorithm.state_dict()))
+            unrolls = dispatcher.gather(request, nest.tensor_to_array(self.algorithm.state_dict()))
         self.streams = [(f"actor {number}", self._unpacked(each)) for number, each in unrolls]
         self.episodes = [
             EpisodeSummary(number * self._launcher.width + row, *rest)
@@ -160,16 +161,14 @@ class Fleet:
         cluster = self._stack.enter_context(connected(self._address))
         dispatcher = Dispatcher(cluster, self._launcher, self._options)
         self._dispatcher = self._stack.enter_context(contextlib.closing(dispatcher))
-        dispatcher.start(states, self._version)
+        dispatcher.start(states)
         self._traffic = Traffic()  # starting is no part of the waits
         return dispatcher
 
     def _unpacked(self, unroll: Unroll) -> Experience:
         device = device_of(self.algorithm)
         # Copied, as arrays in Ray's store are read-only.
-        experience: Experience = self._pack(torch.tensor(x, device=device) for x in unroll.leaves)
-        valid = valid_mask(experience.time_step.step_type)
-        return experience._replace(valid=valid, weight=torch.ones_like(valid, dtype=torch.float32))
+        return with_validity(self._pack(torch.tensor(x, device=device) for x in unroll.leaves))
 
 
 def warn_unless_corrected(algorithm: Algorithm) -> None:

@@ -9,7 +9,7 @@ import cloudpickle
 from alfcore.algorithms import Algorithm
 from alfcore.environments import AlfEnvironment
 from alfcore.environments.naming import registered_specs
-from alfcore.seeding import derive_seed
+from alfcore.seeding import derive_seed, seed_for_rows
 from alfcore.training.distributed.actor import Actor, Start
 from alfcore.training.distributed.cluster import Cluster
 from alfcore.training.distributed.shares import Share
@@ -50,8 +50,7 @@ class Launcher:
         """The handle of a new actor, and the future of its `start`."""
         self.replaced += is_replacement
         first = derive_seed(self.first_seed, self.replaced) if is_replacement else self.first_seed
-        # Some simulators take an int32, and each copy adds its number.
-        seed = first % (2**31 - self.size * self.width) + number * self.width
+        seed = seed_for_rows(first, self.size * self.width) + number * self.width
         device = "cuda" if resources.get("GPU") else "cpu"
         attributes = self.rows_of(number, self.assigned())
         start = Start(

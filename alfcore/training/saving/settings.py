@@ -101,9 +101,8 @@ class TrainConfig:
             "checkpoint_every": self.checkpoint_every,
             "best_by": self.best_by,
         }
-        for name, is_given in needs.items():
-            if is_given and not self.run_dir:
-                raise ValueError(f"{name} needs a run_dir.")
+        if not self.run_dir:
+            _refuse_given(needs, "needs a run_dir.")
 
     def _check_evaluation(self) -> None:
         if self.eval_shares_env and (self.eval_env or not self.env):
@@ -113,9 +112,8 @@ class TrainConfig:
             "eval_shares_env": self.eval_shares_env,
             f"best_by={self.best_by!r}": (self.best_by or "").startswith("eval/"),
         }
-        for name, is_given in needs.items():
-            if is_given and not self.eval_every:
-                raise ValueError(f"{name} is given, but eval_every does not say when to evaluate.")
+        if not self.eval_every:
+            _refuse_given(needs, "is given, but eval_every does not say when to evaluate.")
 
     def _check_actors(self) -> None:
         if self.actors:
@@ -127,6 +125,11 @@ class TrainConfig:
             "actor_resources": self.actor_resources,
             "max_lag": self.max_lag > 1,
         }
-        for name, is_given in needs.items():
-            if is_given and not self.actors:
-                raise ValueError(f"{name} is given, but actors does not say how many to start.")
+        if not self.actors:
+            _refuse_given(needs, "is given, but actors does not say how many to start.")
+
+
+def _refuse_given(options: Mapping[str, Any], reason: str) -> None:
+    for name, is_given in options.items():
+        if is_given:
+            raise ValueError(f"{name} {reason}")

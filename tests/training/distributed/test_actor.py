@@ -9,6 +9,7 @@ import pytest
 import torch
 
 import alfcore
+from alfcore import nest
 from alfcore.algorithms import A2C, DQN, IMPALA, PPO, PQN, SAC, TRPO, Agent
 from alfcore.cli.experiments import GridOptions
 from alfcore.cli.settings import parse_setting
@@ -19,7 +20,7 @@ from alfcore.specs import flatten_params
 from alfcore.testing import learning
 from alfcore.testing.subject import StillWorld
 from alfcore.training import ActorWarning, Collector
-from alfcore.training.distributed.actor import Actor, Request, as_arrays
+from alfcore.training.distributed.actor import Actor, Request
 from alfcore.training.distributed.fleet import Fleet, warn_unless_corrected
 from alfcore.training.distributed.launching import Launcher
 from alfcore.training.distributed.shares import epsilon_exponents, shares_of
@@ -87,7 +88,7 @@ def test_an_actor_collects_what_a_collector_would_with_the_same_weights(name):
         with seeded(1), torch.no_grad():
             for weight in agent.parameters():
                 weight.add_(torch.randn_like(weight), alpha=0.1)
-        unroll = actor.collect(Request(0, 3, False), as_arrays(agent.state_dict()), {})
+        unroll = actor.collect(Request(0, 3, False), nest.tensor_to_array(agent.state_dict()), {})
         assert actor.state()
     with seeded(derive_seed(0, 5)):
         expected = Collector(agent, env).collect(3)._replace(valid=(), weight=())
