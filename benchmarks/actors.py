@@ -124,8 +124,7 @@ def learning(name: str, seeds: tuple[int, ...]) -> None:
 def faults(steps: int = 150_000, seconds_between_kills: float = 5.0) -> None:
     """DQN on two nodes. Actors are killed for two thirds of the run, and then a node is."""
     node = {"num_cpus": 4, "resources": dict(NO_PROBED_RESOURCES)}
-    keys = {"copy": np.int64, "count": np.int64}
-    info_keys = {name: gymnasium.spaces.Box(0, 2**24, (), kind) for name, kind in keys.items()}
+    info_keys = ["copy", "count"]
     with on_loopback_only(), contextlib.ExitStack() as stack:
         stack.enter_context(warnings.catch_warnings(action="ignore", category=ActorWarning))
         cluster, last_kill = Cluster(enable_token_auth=False), time.monotonic()

@@ -40,7 +40,8 @@ def td_lambda_return(
         step_types: `TimeStep.step_type`, `[T, B]`. No return reaches past a LAST step.
         discounts: `TimeStep.discount`, `[T, B]`, which is 0 where an episode terminated.
         gamma: The discount factor.
-        td_lambda: From 0 for the one-step target to 1 for the Monte Carlo return.
+        td_lambda: From 0 for the one-step target to 1 for the Monte Carlo return. It may be shaped
+            like `rewards`, to give each G[t] its own.
     """
     valid, reward, discount = _transitions(rewards, values, step_types, discounts, gamma)
     bias = torch.where(valid, reward + discount * (1 - td_lambda) * _next(values), values)

@@ -56,7 +56,7 @@ class VDN(AgentOptions, BatchOptions, BufferOptions, WindowOptions, RewardOption
     """Q-learning for a team, whose value is the sum of its agents' values.
 
     It is off-policy, takes discrete actions, and maximises the sum of the agents' rewards. Each
-    agent acts greedily on its own observation. Targets are Peng's Q(lambda) returns, with double Q.
+    agent acts greedily on its own observation. Targets are Q(lambda) returns, with double Q.
 
     Example:
         >>> import alfcore
@@ -85,6 +85,9 @@ class VDN(AgentOptions, BatchOptions, BufferOptions, WindowOptions, RewardOption
     """How many successive steps are replayed together. A lambda-return reaches no further."""
     td_lambda: Fraction = 0.5
     """The lambda of the returns: from one-step targets (0) to the replayed returns (1)."""
+    cut_traces: bool = True
+    """End a lambda-return where an agent's action is not the greedy one (Watkins). Without the cut
+    (Peng), rewards travel back faster, but exploration counts against plans that need everyone."""
     target_rate: Rate = 0.005
     """How far the target networks move towards the trained ones at each update."""
     epsilon: Scheduled = Scheduled(LinearSchedule(1.0, 0.05, until=0.2), Fraction)
@@ -155,12 +158,16 @@ class VDN(AgentOptions, BatchOptions, BufferOptions, WindowOptions, RewardOption
             own, group = experience.extras[name], self.team.agent_groups[name]
             values, memories[name] = _values_of(learner, own, *state[name])
             by_group.append(group.unfold([torch.where(own.counts, x, 0.0) for x in values], 1))
-        taken, best = nest.concatenate(by_group, -1)
+        taken, best, explored = nest.concatenate(by_group, -1)
         value = self.mix(taken, steps.observation, as_target=False)
         with torch.no_grad():
             best = self.mix(best, steps.observation, as_target=True)
+        td_lambda: Tensor | float = self.td_lambda
+        if self.cut_traces:
+            next_is_greedy = (explored.sum(-1) == 0).roll(-1, 0)
+            td_lambda = td_lambda * next_is_greedy
         terms = steps.reward, best, steps.step_type, steps.discount
-        error = value - ops.td_lambda_return(*terms, self.gamma, self.td_lambda)
+        error = value - ops.td_lambda_return(*terms, self.gamma, td_lambda)
         return AlgStep((), memories, LossInfo({"value": error.square() / 2}, {"value": value}))
 
     @override
@@ -190,7 +197,11 @@ class VDN(AgentOptions, BatchOptions, BufferOptions, WindowOptions, RewardOption
 def _values_of(
     learner: DQN, own: Columns, memory: Nest, target_memory: Nest
 ) -> tuple[list[Tensor], Nest]:
-    """Q of the action taken and the target's Q of the best action, and the next memories."""
+    """Three tensors of `[T, B * size]`, and the next memories.
+
+    They are Q of the action taken, the target's Q of the best action, and in how many of their
+    elements those two actions differ.
+    """
     critic, target, steps = learner.critic, learner.target.network, own.time_step
     percept, first = learner.percept(steps), steps.is_first()
     features, memory = critic.encoder(percept, memory, first)
@@ -198,7 +209,10 @@ def _values_of(
         best, _ = learner.best(critic, features.detach(), steps.observation)
         target_features, target_memory = target.encoder(percept, target_memory, first)
         of_best = target.values.of(target_features, best)[0]
-    return [critic.values.of(features, own.action)[0], of_best], (memory, target_memory)
+    pairs = zip(nest.flatten(own.action), nest.flatten(best), strict=True)
+    differences = torch.cat([(x != y).reshape(*of_best.shape, -1) for x, y in pairs], -1)
+    of_taken = critic.values.of(features, own.action)[0]
+    return [of_taken, of_best, differences.float().sum(-1)], (memory, target_memory)
 
 
 class Mixer(nn.Module):

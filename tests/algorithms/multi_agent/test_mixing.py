@@ -14,11 +14,9 @@ from tests.teams import PAIR, joint_sequence
 from tests.toys import build
 
 
-def vdn_on_paper(td_lambda):
+def vdn_on_paper(**options):
     """An agent's Q is s for action 0 and 2 s for action 1, and the target's is twice that."""
-    agent = VDN(
-        *PAIR, **LINEAR, backbone=None, gamma=0.5, td_lambda=td_lambda, normalize_rewards=False
-    )
+    agent = VDN(*PAIR, **LINEAR, backbone=None, gamma=0.5, normalize_rewards=False, **options)
     [learner] = agent.team.learners.values()
     for critic, scale in [(learner.critic, 1.0), (learner.target.network, 2.0)]:
         set_q(critic, [[0, 0, scale * x] for x in (1.5, -0.5, 0.5)], 0.0)  # V and two advantages
@@ -26,17 +24,19 @@ def vdn_on_paper(td_lambda):
 
 
 @pytest.mark.parametrize(("discount", "final"), [(0.0, 0), (1.0, 4 * 5)])
-@pytest.mark.parametrize("later_action", [0, 1])
-def test_the_loss_on_paper(discount, final, later_action):
-    """agent_1 dies on its first step. The rewards are 1 + 2, and then 4."""
-    agent = vdn_on_paper(td_lambda=0.25)
+@pytest.mark.parametrize(
+    ("later_action", "cut_traces", "trace"), [(0, True, 0), (1, True, 0.25), (0, False, 0.25)]
+)
+def test_the_loss_on_paper(discount, final, later_action, cut_traces, trace):
+    """agent_1 dies on its first step. The rewards are 1 + 2, and then 4. Action 1 is greedy."""
+    agent = vdn_on_paper(td_lambda=0.25, cut_traces=cut_traces)
     seen, alive = [[1, 2], [3, 100], [5, 100]], [[1, 1], [1, 0], [1, 0]]
-    actions, rewards = [[0, 1], [later_action, 1], [0, 0]], [[0, 0], [1, 2], [4, 0]]
+    actions, rewards = [[0, 1], [later_action, 0], [0, 0]], [[0, 0], [1, 2], [4, 0]]
     batch = joint_sequence(agent, seen, alive, actions, rewards, discount)
     loss = train_info(agent, agent.preprocess_experience(batch)).losses["value"]
 
     second = 4 + 0.5 * final
-    first = 3 + 0.5 * (0.75 * 4 * 3 + 0.25 * second)
+    first = 3 + 0.5 * ((1 - trace) * 4 * 3 + trace * second)
     errors = np.array([1 + 2 * 2 - first, (1 + later_action) * 3 - second])
     assert_rows(loss, errors**2 / 2)
 
@@ -64,7 +64,7 @@ def test_the_teams_value_does_not_grow_with_the_distance_of_the_state():
 def test_the_two_step_game(kind, expected):
     env = alfcore.make_env(TwoStepGame, 16, seed=0)
     quick = {"hidden_sizes": [32], "warmup_steps": 200, "learning_rate": 3e-3, "target_rate": 0.05}
-    agent = build(kind, env, epsilon=1.0, td_lambda=0.0, **quick)
+    agent = build(kind, env, epsilon=1.0, **quick)
     alfcore.train(agent, env, 6000, progress=False, compile=False)
     assert alfcore.evaluate(agent, env, 2).mean_return == expected
 
