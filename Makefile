@@ -1,21 +1,26 @@
 PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := $(BIN)/pip install --quiet --constraint constraints.txt
+PYTEST := $(BIN)/pytest --numprocesses 2 --dist worksteal
 
-.PHONY: demo test test-full lint bench-learning bench-imitation bench-games
-.PHONY: bench-models bench-speed bench-search bench-replay
-.PHONY: bench-published bench-startup bench-scaling bench-simulator
-.PHONY: bench-control bench-race bench-steadiness bench-offline bench-warm-start
-.PHONY: bench-experiments bench-agents bench-actors
+ALONE := actors experiments games imitation models offline replay scaling simulator steadiness
+ALONE += warm-start
+WITH_PEERS := agents control learning published race search speed startup
+BENCHMARKS := $(addprefix bench-,$(ALONE) $(WITH_PEERS))
 
-demo: .venv/installed
+.PHONY: demo test test-slow test-full lint docs $(BENCHMARKS) bench-rllib
+
+demo: .venv/core-installed
 	$(BIN)/alfcore train ppo CartPole-v1 --steps 100000
 
 test: .venv/installed
-	$(BIN)/pytest --numprocesses 2
+	$(PYTEST)
+
+test-slow: .venv/installed
+	$(PYTEST) -m "slow and not full"
 
 test-full: .venv/installed
-	$(BIN)/pytest --numprocesses 2 -m ""
+	$(PYTEST) -m ""
 
 lint: .venv/installed
 	$(BIN)/ruff check .
@@ -23,68 +28,32 @@ lint: .venv/installed
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-bench-learning: .venv/peers-installed
-	$(BIN)/python -m benchmarks.learning $(ARGS)
+docs: .venv/installed
+	NO_MKDOCS_2_WARNING=1 $(BIN)/python -m mkdocs build
 
-bench-control: .venv/peers-installed
-	$(BIN)/python -m benchmarks.control $(ARGS)
+$(addprefix bench-,$(ALONE)): .venv/installed
+$(addprefix bench-,$(WITH_PEERS)): .venv/peers-installed
+$(BENCHMARKS): bench-%:
+	$(BIN)/python -m benchmarks.$(subst -,_,$*) $(ARGS)
 
-bench-race: .venv/peers-installed
-	$(BIN)/python -m benchmarks.race $(ARGS)
+bench-rllib: .venv/rllib-installed
+	PYTHONPATH=.venv/rllib $(BIN)/python -m benchmarks.rllib
 
-bench-steadiness: .venv/installed
-	$(BIN)/python -m benchmarks.steadiness $(ARGS)
-
-bench-imitation: .venv/installed
-	$(BIN)/python -m benchmarks.imitation $(ARGS)
-
-bench-offline: .venv/installed
-	$(BIN)/python -m benchmarks.offline $(ARGS)
-
-bench-warm-start: .venv/installed
-	$(BIN)/python -m benchmarks.warm_start $(ARGS)
-
-bench-experiments: .venv/installed
-	$(BIN)/python -m benchmarks.experiments $(ARGS)
-
-bench-agents: .venv/peers-installed
-	$(BIN)/python -m benchmarks.agents $(ARGS)
-
-bench-actors: .venv/installed
-	$(BIN)/python -m benchmarks.actors $(ARGS)
-
-bench-games: .venv/installed
-	$(BIN)/python -m benchmarks.games $(ARGS)
-
-bench-search: .venv/peers-installed
-	$(BIN)/python -m benchmarks.search
-
-bench-speed: .venv/peers-installed
-	$(BIN)/python -m benchmarks.speed $(ARGS)
-
-bench-published: .venv/peers-installed
-	$(BIN)/python -m benchmarks.published $(ARGS)
-
-bench-startup: .venv/peers-installed
-	$(BIN)/python -m benchmarks.startup $(ARGS)
-
-bench-scaling: .venv/installed
-	$(BIN)/python -m benchmarks.scaling
-
-bench-models: .venv/installed
-	$(BIN)/python -m benchmarks.models
-
-bench-simulator: .venv/installed
-	$(BIN)/python -m benchmarks.simulator
-
-bench-replay: .venv/installed
-	$(BIN)/python -m benchmarks.replay
-
-.venv/installed: pyproject.toml constraints.txt
+.venv/core-installed: pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv
+	$(INSTALL) --editable .
+	touch $@
+
+.venv/installed: .venv/core-installed
 	$(INSTALL) --editable ".[dev]"
 	touch $@
 
 .venv/peers-installed: .venv/installed
 	$(INSTALL) --editable ".[bench]"
+	touch $@
+
+# RLlib needs an older Gymnasium, so that and its other needs get a folder of their own.
+.venv/rllib-installed: .venv/installed
+	$(BIN)/pip install --quiet --upgrade --target .venv/rllib \
+		gymnasium==1.2.2 lz4 numpy==2.4.6 ormsgpack pandas pyarrow tensorboardX
 	touch $@

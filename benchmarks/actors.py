@@ -18,7 +18,6 @@ from ray.cluster_utils import Cluster
 
 import alfcore
 from alfcore.algorithms import DQN, IMPALA, PPO, SAC, Algorithm
-from alfcore.steps import StepType
 from alfcore.training import ActorWarning, Collector, Learner, Run
 from alfcore.training.distributed.cluster import NO_PROBED_RESOURCES, on_loopback_only
 from benchmarks.rows import require_known
@@ -41,14 +40,11 @@ class Waiting(gymnasium.Wrapper):
 
 
 class Counting(gymnasium.Wrapper):
-    """Its info names the copy, and counts that copy's steps."""
-
-    def __init__(self, env):
-        super().__init__(env)
-        self.info = {"copy": uuid.uuid4().int % 2**24, "count": 0}
+    """Its info names the episode, and counts that episode's steps."""
 
     def reset(self, **options):
-        return super().reset(**options)[0], dict(self.info)
+        self.info = {"name": uuid.uuid4().int % 2**24, "count": 0}
+        return super().reset(**options)
 
     def step(self, action):
         self.info["count"] += 1
@@ -121,10 +117,10 @@ def learning(name: str, seeds: tuple[int, ...]) -> None:
     print(f"{name}, 4 actors, {steps:,} steps: {statistics.median(scores)} of {scores}", flush=True)
 
 
-def faults(steps: int = 150_000, seconds_between_kills: float = 5.0) -> None:
+def faults(steps: int = 100_000, seconds_between_kills: float = 5.0) -> None:
     """DQN on two nodes. Actors are killed for two thirds of the run, and then a node is."""
     node = {"num_cpus": 4, "resources": dict(NO_PROBED_RESOURCES)}
-    info_keys = ["copy", "count"]
+    info_keys = ["name", "count"]
     with on_loopback_only(), contextlib.ExitStack() as stack:
         stack.enter_context(warnings.catch_warnings(action="ignore", category=ActorWarning))
         cluster, last_kill = Cluster(enable_token_auth=False), time.monotonic()
@@ -143,7 +139,8 @@ def faults(steps: int = 150_000, seconds_between_kills: float = 5.0) -> None:
 
         env = alfcore.make_env("CartPole-v1", NUM_ENVS, 0, wrappers=[Counting], info_keys=info_keys)
         settings = {"ray_address": cluster.address, "callbacks": [disturb], "log_every": 200}
-        run = alfcore.train(agent_for(DQN, env), env, steps, actors=4, progress=False, **settings)
+        settings |= {"compile": False, "progress": False}  # so that a new actor starts soon
+        run = alfcore.train(agent_for(DQN, env), env, steps, actors=4, **settings)
     true, false = np.sum(
         [_transitions(ring) for ring in run.learner.replay_buffer.rings.values()], 0
     )
@@ -154,14 +151,13 @@ def faults(steps: int = 150_000, seconds_between_kills: float = 5.0) -> None:
 
 
 def _transitions(ring: Any) -> tuple[int, int]:
-    """How many of those in a ring are successive steps of one copy, and how many are not."""
+    """How many of those in a ring are successive steps of one episode, and how many are not."""
     if not len(ring):
         return 0, 0
     steps = ring.read(np.arange(ring.start, ring.stop)[:, None], np.arange(ring.width)).time_step
-    copy, count = steps.env_info["copy"], steps.env_info["count"]
-    is_true = ((copy.diff(dim=0) == 0) & (count.diff(dim=0) == 1))[
-        steps.step_type[:-1] != StepType.LAST
-    ]
+    name, count = steps.env_info["name"], steps.env_info["count"]  # both are 0 on a first step
+    is_same = (name.diff(dim=0) == 0) | (count[:-1] == 0)
+    is_true = (is_same & (count.diff(dim=0) == 1))[~steps.is_last()[:-1]]
     return int(is_true.sum()), int((~is_true).sum())
 
 

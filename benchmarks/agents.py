@@ -6,6 +6,7 @@ import resource
 import statistics
 import time
 from concurrent.futures import ProcessPoolExecutor
+from functools import partial
 from multiprocessing import get_context
 from typing import Any, NamedTuple
 
@@ -40,6 +41,8 @@ ROWS = {
     "foraging": Row(QMIX, FORAGING, 2_000_000),
     "two-step-vdn": Row(VDN, TwoStepGame, 20_000),
     "two-step-qmix": Row(QMIX, TwoStepGame, 20_000),
+    "two-step-vdn-exploring": Row(partial(VDN, epsilon=1.0), TwoStepGame, 20_000),
+    "two-step-qmix-exploring": Row(partial(QMIX, epsilon=1.0), TwoStepGame, 20_000),
     "speaker": Row(MAPPO, SPEAKER, 100_000, "return_per_agent"),
     "zombies": Row(MAPPO, ZOMBIES, 100_000),
 }

@@ -120,7 +120,7 @@ def members(kind):
         return {name: getattr(kind, name) for name in OWN_METHODS.get(kind.__name__, "").split()}
     bases = [base for base in kind.__mro__[1:] if not is_ours(base) or is_public(base)]
     inherited = {name for base in bases for name in dir(base)}
-    if issubclass(kind, nn.Module) and Network not in bases:
+    if issubclass(kind, nn.Module) and Network not in bases and not issubclass(kind, Algorithm):
         inherited -= {"forward"} - {n for b in bases if is_ours(b) for n in vars(b)}
     hidden = inherited | set(INTERNAL.get(kind.__name__, "").split())
     names = [name for base in kind.__mro__ if base not in bases for name in vars(base)]

@@ -41,7 +41,7 @@ MBMPO are refused unless they are given the true rules as their `model`. With
 [several agents](multi-agent.md), each single-agent algorithm is checked on one combination.
 
 That makes {count} combinations. `make test-full` runs [`check_algorithm`](testing.md) on each,
-without its learning check. `make test` does so on a selection that covers every pair of values,
+without its learning check. CI does so on a selection that covers every pair of values,
 except that it has only a few cells of sets, graphs and several agents. It traces, and runs on its
 own schedule, only the richest combination of each algorithm. `python -m tests.matrix` writes this
 page.

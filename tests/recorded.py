@@ -1,10 +1,10 @@
 """A few eager updates of every algorithm, from fixed seeds, as numbers that can be compared.
 
-formats/1/updates.json holds what the release of format 1 gave. Only its public names are used
-here, so that the same cases run on any release.
+In formats/, each updates.json holds what a release gave for the cases that were new in it.
 """
 
 from functools import partial
+from typing import ClassVar
 
 import torch
 
@@ -14,7 +14,15 @@ from alfcore.algorithms import Agent
 from alfcore.environments import FunctionalEnvironment, RandomAlfEnvironment, Transition
 from alfcore.nest import flatten
 from alfcore.search import CEM
-from alfcore.specs import BoundedTensorSpec, TensorSpec, sample_from_spec
+from alfcore.specs import (
+    Agents,
+    BoundedTensorSpec,
+    PaddedGraph,
+    PaddedSet,
+    PointerSpec,
+    TensorSpec,
+    sample_from_spec,
+)
 
 _SEEN = {"a": TensorSpec(3), "b": BoundedTensorSpec((), torch.int64, -1, 2)}
 _CHOICE = BoundedTensorSpec((), torch.int64, -1, 2)
@@ -28,6 +36,7 @@ CHOICES = (
     BoundedTensorSpec(2, torch.int32, 0, [1, 2]),
 )
 NUMBERS = _SEEN, _NUMBERS
+TEAM = Agents.specs(["red_0", "red_1"], _SEEN, _CHOICE, state=TensorSpec(2))
 
 
 class Still(FunctionalEnvironment):
@@ -41,6 +50,16 @@ class Still(FunctionalEnvironment):
     def step(self, state, action):
         reward = sum(leaf.reshape(len(leaf), -1).float().mean(1) for leaf in flatten(action))
         return Transition(state, reward, torch.zeros_like(reward, dtype=torch.bool))
+
+
+class Pick(Still):
+    """Chooses a node of a graph, beside which it sees a set."""
+
+    observation_spec: ClassVar = {
+        "graph": PaddedGraph.spec(TensorSpec(2), TensorSpec(()), nodes=3, edges=4),
+        "set": PaddedSet.spec(TensorSpec(1), 2),
+    }
+    action_spec = PointerSpec("graph", 3)
 
 
 NETWORK = {"hidden_sizes": [8, 8]}
@@ -108,6 +127,21 @@ CASES = {
     "agent-bc": _agent(_case("BC", **BATCHES), representation=_PREDICTOR),
     "gail": _agent(_PPO, reward=_case("GAIL", **PART)),
     "airl": _agent(_case("SAC", **REPLAY | MEMORY), reward=_case("AIRL", **PART)),
+    "ppo-barrier": _case("PPO", **ROLLOUT, normalize_values=True, desired_kl=0.01),
+    "impala": _case("IMPALA", **NETWORK, unroll_length=8),
+    "pqn": _case("PQN", CHOICES, **ROLLOUT),
+    "rainbow": _case("Rainbow", CHOICES, **REPLAY),
+    "simbav2": _case("SimbaV2", **REPLAY),
+    "xqc": _case("XQC", **REPLAY),
+    "crossq": _case("CrossQ", NUMBERS, **REPLAY),
+    "tqc": _case("TQC", **REPLAY),
+    "td7": _case("TD7", NUMBERS, **REPLAY, embedding_size=4),
+    "cql": _case("CQL", **REPLAY),
+    "rebrac": _case("ReBRAC", NUMBERS, **REPLAY),
+    "rlpd-data": _case("RLPD", NUMBERS, **REPLAY),
+    "mappo": _case("MAPPO", TEAM, **ROLLOUT),
+    "vdn": _case("VDN", TEAM, **REPLAY),
+    "qmix": _case("QMIX", TEAM, **REPLAY, mixer_size=4),
 }
 
 

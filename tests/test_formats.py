@@ -9,13 +9,19 @@ import pytest
 import torch
 
 import alfcore
+from alfcore import experiments
+from alfcore.algorithms import BC
 from alfcore.data import Dataset
+from alfcore.specs import spec_from_json
 from alfcore.testing.learning import build
 from alfcore.testing.subject import StillWorld
 from alfcore.training import ResumeWarning
+from tests import recorded
 from tests.matrix import richest
+from tests.processes import weights
+from tests.toys import assert_close
 
-FORMAT_1 = Path(__file__).parent / "formats" / "1"
+FORMAT_1, FORMAT_2 = (Path(__file__).parent / "formats" / name for name in "12")
 WEIGHTS = json.loads((FORMAT_1 / "weights.json").read_text())
 
 
@@ -50,6 +56,39 @@ def test_a_dataset_of_format_1_holds_what_was_put_in():
         flags = is_final & terminated, is_final & (not terminated)
         expected = seen, k[1:] % 2, k[1:] / 2, *flags, {"clock": k}, {"seed": first}
         np.testing.assert_equal(tuple(episode), expected)
+
+
+def test_the_specs_and_datasets_of_format_2_hold_agents_sets_graphs_and_pointers():
+    team, pick = spec_from_json((FORMAT_2 / "specs.json").read_text())
+    assert (team, pick) == (
+        recorded.TEAM,
+        (recorded.Pick.observation_spec, recorded.Pick.action_spec),
+    )
+    for name, specs in [("team", team), ("graph", pick)]:
+        data = Dataset.load(FORMAT_2 / "datasets" / name)
+        assert (data.observation_spec, data.action_spec) == specs
+        assert len(data) == 2
+        run = alfcore.train(BC(*specs, batch_size=4), data=data, steps=8, progress=False)
+        assert run.learner.updates > 0
+
+
+def test_a_grid_of_format_2_makes_a_lost_run_again(tmp_path):
+    folder = shutil.copytree(FORMAT_2 / "grid", tmp_path / "grid")
+    results = [json.loads(file.read_text()) for file in sorted(folder.glob("*/result.json"))]
+    reached = weights(folder / "seed-1")
+    shutil.rmtree(folder / "seed-1")
+    outcomes = experiments.resume_grid(folder, jobs=1)
+    assert [outcome.score for outcome in outcomes] == [result["score"] for result in results]
+    assert_close(weights(folder / "seed-1"), reached, 3e-4)
+    assert len(experiments.compare([folder]).groups[0].run_dirs) == 2
+
+
+def test_a_study_of_format_2_reports_what_it_found(tmp_path):
+    folder = shutil.copytree(FORMAT_2 / "study", tmp_path / "study")
+    best = (folder / "best.toml").read_text()
+    study = experiments.resume_study(folder)
+    assert f"{study.score:.5g}" in best
+    assert study.config.read_text() == best
 
 
 def richest_agent(name):

@@ -1,5 +1,6 @@
-"""Programs written against the release of format 1 keep working, and give the same results."""
+"""Programs written against a release keep working, and give the same results."""
 
+import contextlib
 import importlib
 import json
 import shutil
@@ -20,18 +21,25 @@ from tests import api, recorded
 from tests.processes import weights
 from tests.toys import assert_close, build, trained
 
-RELEASE = Path(__file__).parent / "formats" / "1"
-UPDATES = json.loads((RELEASE / "updates.json").read_text())
+FORMATS = Path(__file__).with_name("formats")
+FIRST_RELEASE, RELEASES = FORMATS / "1", sorted(FORMATS.glob("[0-9]*"))
+UPDATES = {
+    name: (release, summary)
+    for release in RELEASES
+    for name, summary in json.loads((release / "updates.json").read_text()).items()
+}
 # Another processor rounds differently. A changed formula moves these numbers by far more.
 TOLERANCE = 3e-4
 
 
-def lines(name):
-    return (RELEASE / name).read_text().splitlines()
+def lines(name, release=FIRST_RELEASE):
+    return (release / name).read_text().splitlines()
 
 
 def test_its_names_arguments_and_flags_are_all_there():
-    assert api.broken(lines("api.txt"), api.promises(inherited=True)) == []
+    current = api.promises(inherited=True)
+    for release in RELEASES:
+        assert api.broken(lines("api.txt", release), current) == []
 
 
 def test_its_modules_import_as_the_modules_that_hold_their_code_now():
@@ -60,27 +68,29 @@ def test_the_classes_that_its_runs_may_name_are_found_and_the_public_ones_named_
             assert describe(found) == {"$import": name}
 
 
-def test_its_algorithms_keep_their_bases():
-    for name, bases in json.loads((RELEASE / "bases.json").read_text()).items():
+@pytest.mark.parametrize("release", RELEASES, ids=lambda path: path.name)
+def test_its_algorithms_keep_their_bases(release):
+    for name, bases in json.loads((release / "bases.json").read_text()).items():
         for base in bases:
             assert issubclass(getattr(algorithms, name), getattr(algorithms, base))
 
 
 @pytest.mark.parametrize("name", UPDATES)
 def test_a_few_updates_give_what_they_gave(name):
-    with building_with(FIRST_EDITION):
+    release, then = UPDATES[name]
+    with building_with(FIRST_EDITION) if release == FIRST_RELEASE else contextlib.nullcontext():
         run = recorded.trained(name)
-    now, then = recorded.summary(run), UPDATES[name]
+    now = recorded.summary(run)
     then["weights"] = {current_weight_name(run.algorithm, n): x for n, x in then["weights"].items()}
     for part in ("metrics", "weights"):
         assert now[part] == pytest.approx(then[part], rel=TOLERANCE, abs=TOLERANCE)
 
 
-@pytest.mark.parametrize("name", sorted(path.name for path in (RELEASE / "resumable").iterdir()))
-def test_its_runs_resume_to_the_weights_that_they_reached(name, tmp_path, recwarn):
-    folder = shutil.copytree(RELEASE / "resumable" / name, tmp_path / name)
+@pytest.mark.parametrize("saved", sorted(FORMATS.glob("*/resumable/*")), ids=lambda path: path.name)
+def test_its_runs_resume_to_the_weights_that_they_reached(saved, tmp_path, recwarn):
+    folder = shutil.copytree(saved, tmp_path / "run")
     reached = weights(folder)
-    run = alfcore.resume(folder, checkpoint="previous")
+    run = alfcore.resume(folder, checkpoint="previous", allow_import=saved.name == "graph")
     reached = {current_weight_name(run.algorithm, name): w for name, w in reached.items()}
     assert_close(dict(run.algorithm.state_dict()), reached, TOLERANCE)
     notes = [line for each in recwarn for line in str(each.message).splitlines()[1:]]

@@ -56,7 +56,7 @@ from alfcore.algorithms.q_learning.pqn import PQN
 from alfcore.algorithms.q_learning.sac import SAC
 from alfcore.algorithms.q_learning.td7 import TD7
 from alfcore.algorithms.q_learning.tqc import TQC
-from alfcore.algorithms.toolkit.agent_group import GLOBAL_STATE, AgentGroup, GlobalState
+from alfcore.algorithms.toolkit.agent_group import AgentGroup, GlobalState
 from alfcore.algorithms.toolkit.critic import Actor, Critic
 from alfcore.algorithms.toolkit.exploration import ActionNoise, EpsilonGreedy
 from alfcore.algorithms.toolkit.option_groups import (
@@ -94,7 +94,6 @@ __all__ = [
     "DIAYN",
     "DQN",
     "GAIL",
-    "GLOBAL_STATE",
     "IMPALA",
     "IQL",
     "MAPPO",

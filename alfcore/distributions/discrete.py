@@ -23,7 +23,7 @@ class Categorical(Family, parameters=["logits"], settings=["spec"]):
         mask: True where a choice is allowed, shaped like `logits`. An element with no allowed
             choice, as on a final step, is left unmasked.
 
-    Example:
+    Examples:
         >>> import torch
         >>> from alfcore.distributions import Categorical
         >>> Categorical(torch.zeros(1, 3), mask=torch.tensor([[True, False, True]])).probs

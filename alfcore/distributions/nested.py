@@ -64,7 +64,7 @@ def compute_log_probability(distributions: Nest, actions: Nest) -> Tensor:
         actions: A matching nest of `[*batch, *event]`, which gives a result of `[*batch]`. Further
             dimensions in front hold several samples, and are kept. Nothing else broadcasts.
 
-    Example:
+    Examples:
         >>> import torch
         >>> from alfcore.distributions import Categorical, compute_log_probability
         >>> policy = {"a": Categorical(torch.zeros(1, 2)), "b": Categorical(torch.zeros(1, 4))}

@@ -12,7 +12,6 @@ from alfcore.environments.gym.exchange import GymOptions
 from alfcore.environments.gym.gym_wrapper import AlfGymWrapper
 from alfcore.environments.gym.parallel import ParallelAlfEnvironment, WorkerError
 from alfcore.environments.gym.to_gym import to_gymnasium
-from alfcore.environments.tensor.simulator import TensorSimulator
 from alfcore.specs.spaces import gym_space_from_tensor_spec, tensor_spec_from_gym_space
 
 __all__ = [
@@ -29,7 +28,6 @@ __all__ = [
     "ParallelAlfEnvironment",
     "Pendulum",
     "RandomAlfEnvironment",
-    "TensorSimulator",
     "TicTacToe",
     "Transition",
     "WorkerError",

@@ -155,7 +155,7 @@ class AlfEnvironment(abc.ABC):
     def skip_last(self) -> TimeStep:
         """Move each row that is on LAST to its next FIRST, if it cannot wait for that a step.
 
-        Only a `TensorSimulator` has such rows. Returns the step to act on.
+        Only a tensor simulator has such rows. Returns the step to act on.
         """
         return self.current_time_step()
 

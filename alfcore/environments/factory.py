@@ -77,7 +77,7 @@ def make_env(
         start_method: How worker processes are started; by default as the platform does.
         options: For Gymnasium environments, the fields of `GymOptions`, such as `info_keys`.
 
-    Example:
+    Examples:
         >>> import alfcore, torch
         >>> env = alfcore.make_env("CartPole-v1", num_envs=2, seed=0)
         >>> env.reset().observation.shape

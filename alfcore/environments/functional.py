@@ -38,7 +38,7 @@ class FunctionalEnvironment(nn.Module, abc.ABC):
     `make_env` adds the time limit and the restarts, training can compile the environment together
     with the policy, and planners can use it as their model.
 
-    Example:
+    Examples:
         >>> import alfcore, torch
         >>> from alfcore.environments import FunctionalEnvironment, Transition
         >>> from alfcore.specs import BoundedTensorSpec, TensorSpec

@@ -37,7 +37,7 @@ def estimate(scores: Scores, statistic: Statistic = "iqm") -> Estimate:
         statistic: "mean" is that of the tasks' means, and so is "median" with several tasks. With
             one task it is the median of the runs.
 
-    Example:
+    Examples:
         >>> from alfcore.experiments import estimate
         >>> estimate([[1, 2, 3, 100]], "iqm").value
         2.5

@@ -33,7 +33,7 @@ def transitions_from(
         policy: Maps them to their actions. By default these are legal and uniformly random.
         seed: Seeds the policy and the rules.
 
-    Example:
+    Examples:
         >>> import torch
         >>> from alfcore.environments import CartPole
         >>> from alfcore.models import transitions_from

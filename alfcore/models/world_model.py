@@ -88,7 +88,7 @@ class WorldModel(FunctionalEnvironment):
         seed: Seeds the initial weights.
         options: Passed to the predictor: see `NetworkPredictor` and `GaussianProcess`.
 
-    Example:
+    Examples:
         >>> import alfcore
         >>> from alfcore.algorithms import PPO
         >>> from alfcore.models import WorldModel

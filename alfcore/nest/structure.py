@@ -26,7 +26,7 @@ def flatten(nest: Nest) -> list[Any]:
     A nest is any arrangement of dicts, lists, tuples and named tuples. Anything else, `None`
     included, is a leaf. Dicts are read in sorted key order, and sequences in their own order.
 
-    Example:
+    Examples:
         >>> from alfcore import nest
         >>> nest.flatten({"b": (2, 3), "a": 1, "empty": ()})
         [1, 2, 3]
@@ -95,7 +95,7 @@ def map_structure(func: Callable[..., Any], *nests: Nest) -> Nest:
     Raises:
         ValueError: If the nests differ in structure. The message names the path.
 
-    Example:
+    Examples:
         >>> from alfcore import nest
         >>> nest.map_structure(lambda x, y: x + y, {"a": 1, "b": [2]}, {"a": 10, "b": [20]})
         {'a': 11, 'b': [22]}

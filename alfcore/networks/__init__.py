@@ -33,7 +33,7 @@ from alfcore.networks.memory.memories import Memory
 from alfcore.networks.memory.recurrent import GRU, LSTM, Core, scan
 from alfcore.networks.memory.transformer import Transformer
 from alfcore.networks.network import Network, as_network, mode, train_mode_for
-from alfcore.networks.pointers import Keyed, PointerHead, without_keys
+from alfcore.networks.pointers import Keyed, without_keys
 from alfcore.networks.spherical import UnitLinear
 from alfcore.networks.values.action_values import ActionValues
 from alfcore.networks.values.scalars import ScalarHead
@@ -94,7 +94,6 @@ __all__ = [
     "OneHot",
     "PatchEncoder",
     "Percept",
-    "PointerHead",
     "PopArt",
     "Projection",
     "QNetwork",

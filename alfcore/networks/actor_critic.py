@@ -46,7 +46,7 @@ class ActorDistributionNetwork(_Headed):
         heads: The family of the continuous leaves' distributions, or heads by action path.
         options: Those of `EncodingNetwork`, such as `backbone` and `memory`.
 
-    Example:
+    Examples:
         >>> import torch
         >>> from alfcore.specs import BoundedTensorSpec, TensorSpec
         >>> three_choices = BoundedTensorSpec((), torch.int64, 0, 2)

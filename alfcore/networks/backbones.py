@@ -56,7 +56,7 @@ class MLP(BuiltInBackbone):
         norm: "layer" for LayerNorm, or "batch" for BatchNorm, which also normalises the input.
         unit_weights: Keep each unit's incoming weights at length 1, with `UnitLinear` layers.
 
-    Example:
+    Examples:
         >>> [type(layer).__name__ for layer in MLP([32], norm="layer")(input_size=4)]
         ['Linear', 'LayerNorm', 'ReLU']
     """

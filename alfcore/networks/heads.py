@@ -220,7 +220,7 @@ class ActionHeads(nn.Module):
         input_size: The number of features.
         observation_spec: The observation's specs, in which the action masks are found.
         action_spec: The action's specs. By default, discrete leaves get a `CategoricalHead`. A
-            `PointerSpec` gets a `PointerHead`, and the features must then be `Keyed`.
+            `PointerSpec` gets a pointer head, and the features must then be `Keyed`.
         heads: The family for all continuous leaves, or a mapping from leaf paths to head classes,
             each called as `head(input_size, spec)`. Continuous leaves that it omits are normal.
     """

@@ -81,7 +81,7 @@ def generalized_advantage(
         gamma: The discount factor.
         gae_lambda: From 0 for the one-step TD error to 1 for the Monte Carlo advantage.
 
-    Example:
+    Examples:
         >>> import torch
         >>> from alfcore.ops import generalized_advantage
         >>> rewards, values = torch.tensor([[0.0], [1.0], [1.0]]), torch.zeros(3, 1)

@@ -38,7 +38,7 @@ def categorical_projection(
     Returns:
         The probability of each atom, `[..., atoms]`.
 
-    Example:
+    Examples:
         >>> import torch
         >>> categorical_projection(torch.tensor([0.5, 9.0]), torch.tensor([0.5, 0.5]), 0, 2, 3)
         tensor([0.2500, 0.2500, 0.5000])

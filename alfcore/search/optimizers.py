@@ -111,7 +111,7 @@ class CEM(ActionOptimizer):
         refits: The number of rounds after the first.
         covariance: The form of that normal's covariance.
 
-    Example:
+    Examples:
         >>> import torch
         >>> from alfcore.search import CEM
         >>> from alfcore.specs import BoundedTensorSpec

@@ -55,7 +55,7 @@ def mcts(
         explore: Add the selection rule's noise at the root.
         temperature: Above 0, draw the action in proportion to policy^(1 / temperature).
 
-    Example:
+    Examples:
         >>> import torch
         >>> from alfcore.search import Node, mcts
         >>> root = Node(state=torch.zeros(1), prior_logits=torch.zeros(1, 3), value=torch.zeros(1))

@@ -1,6 +1,6 @@
 """Specs describe tensors and distributions; networks, storage and checks derive from them."""
 
-from alfcore.specs.agents import Agents, AliveSpec
+from alfcore.specs.agents import Agents
 from alfcore.specs.distribution_spec import (
     DistributionSpec,
     distributions_to_params,
@@ -32,7 +32,6 @@ __all__ = [
     "ACTION_MASK",
     "ActionMasks",
     "Agents",
-    "AliveSpec",
     "BoundedTensorSpec",
     "DistributionSpec",
     "PaddedGraph",

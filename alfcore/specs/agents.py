@@ -66,7 +66,7 @@ class Agents:
         names: Those of all agents, kind after kind.
         teams: The agents by what stands before the number in their names, such as "red" in "red_0".
 
-    Example:
+    Examples:
         >>> from alfcore.specs import Agents, BoundedTensorSpec, TensorSpec
         >>> specs = Agents.specs(["red_0", "red_1", "blue_0"], TensorSpec(4), BoundedTensorSpec(2))
         >>> specs[1]["agent"].shape

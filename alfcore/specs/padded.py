@@ -21,7 +21,7 @@ class PaddedSet(NamedTuple):
         items: A nest of `[..., N, *shape]`.
         mask: `[..., N]`, true for an item and false for padding.
 
-    Example:
+    Examples:
         >>> from alfcore.specs import PaddedSet, TensorSpec
         >>> PaddedSet.spec(TensorSpec(3), limit=8).items.shape
         (8, 3)

@@ -27,7 +27,7 @@ def pad_to_spec(value: Nest, spec: Nest, *, name: str = "observation") -> Nest:
     Raises:
         ValueError: If a sequence or a graph is malformed, or larger than its spec.
 
-    Example:
+    Examples:
         >>> from alfcore.specs import PaddedSet, TensorSpec, pad_to_spec
         >>> items, mask = pad_to_spec((0.5, 2.0), PaddedSet.spec(TensorSpec(()), limit=3))
         >>> items.tolist(), mask.tolist()

@@ -81,7 +81,7 @@ class TensorSpec:
         shape: A sequence of sizes, or one size for a vector. `()` is a scalar.
         dtype: A torch or numpy dtype.
 
-    Example:
+    Examples:
         >>> from alfcore.specs import TensorSpec
         >>> TensorSpec((3, 2)).zeros(8).shape
         torch.Size([8, 3, 2])
@@ -207,7 +207,7 @@ class BoundedTensorSpec(TensorSpec):
             integer dtype means the dtype's limit.
         maximum: The upper bound, in the same form.
 
-    Example:
+    Examples:
         >>> import torch
         >>> from alfcore.specs import BoundedTensorSpec
         >>> BoundedTensorSpec((), torch.int64, 0, 3).num_choices

@@ -83,7 +83,7 @@ class LossInfo(NamedTuple):
         metrics: The same, but they are only logged.
         priority: For prioritised replay, the error of each step, `[T, B]`.
 
-    Example:
+    Examples:
         >>> import torch
         >>> info = LossInfo({"policy": torch.zeros(4, 2)}).with_losses(value=torch.ones(4, 2))
         >>> list(info.losses)

@@ -37,7 +37,7 @@ class TimeStep(NamedTuple):
         env_id: The index of the environment in its batch, as int32.
         env_info: A nest of further values from the environment, or `()`.
 
-    Example:
+    Examples:
         >>> import alfcore
         >>> step = alfcore.make_env("CartPole-v1", num_envs=2, seed=0).reset()
         >>> step.is_first(), step.observation.shape

@@ -21,7 +21,7 @@ from torch import Tensor
 from alfcore.nest.structure import require_depth
 from alfcore.storage.plain import array_from, from_json, is_plain_array, to_json
 
-VERSION = 1
+VERSION = 2
 MAX_HEADER_BYTES = 100_000_000
 """The limit of safetensors itself. The header holds all but the tensors."""
 MAX_DOCUMENT_DEPTH = 128

@@ -64,7 +64,7 @@ def check_algorithm(
             its probe too, for a method that has no values to bootstrap from.
         steps: The most that learning a probe may take.
 
-    Example:
+    Examples:
         >>> from functools import partial
         >>> from alfcore.algorithms import DQN
         >>> check_algorithm(partial(DQN, backbone="residual"), skip=["learning", "tracing"])

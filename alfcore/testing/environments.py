@@ -35,7 +35,7 @@ def check_environment(env: Any, steps: int = 200, **options: Any) -> None:
         steps: The number of steps in each of several rollouts.
         options: Passed to `make_env`.
 
-    Example:
+    Examples:
         >>> from alfcore import testing
         >>> testing.check_environment("CartPole-v1", steps=20)
     """

@@ -1,21 +1,22 @@
 """Checks of what an algorithm and an environment hand to each other."""
 
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Annotated
 
 from alfcore import nest
-from alfcore.algorithms import Algorithm, Neural, Part
+from alfcore.algorithms import Algorithm, NeedsDataError, Neural, Part
 from alfcore.algorithms.base.checks import require_same_specs
 from alfcore.data import Dataset
-from alfcore.environments import AlfEnvironment, TensorSimulator
+from alfcore.environments import AlfEnvironment
 from alfcore.environments.base import share_a_simulator
+from alfcore.environments.tensor.simulator import TensorSimulator
 from alfcore.options import check_option
 from alfcore.specs import DistributionSpec
 from alfcore.specs.values import outer_shape
 from alfcore.steps import AlgStep
 from alfcore.steps.experience import require_batch
-from alfcore.updates import Phase
+from alfcore.updates import Fit, Phase, Replay
 
 Environment = Annotated[AlfEnvironment, "(make_env gives one)"]
 
@@ -33,6 +34,23 @@ def require_phases(phases: Sequence[Phase]) -> Sequence[Phase]:
     if not isinstance(phases, Sequence) or not all(isinstance(phase, Phase) for phase in phases):
         raise TypeError(f"phases() must return a list of Phase, but returned {phases!r:.60}.")
     return phases
+
+
+def require_complete(
+    algorithm: Algorithm, phases: Sequence[Phase], fits: Sequence[Fit], trained: Collection[str]
+) -> None:
+    """Refuse phases and fits that leave a parameter out. The phases train those in `trained`."""
+    names = [*(phase.name for phase in phases), *(fit.name for fit in fits)]
+    if len(set(names)) < len(names):
+        raise ValueError(f"Each phase needs a name of its own, but they are {names}.")
+    fitted = {p for fit in fits for module in fit.trains for p in module.parameters()}
+    named = algorithm.named_parameters()
+    trainable = (name for name, p in named if p.requires_grad and p not in fitted)
+    if idle := [name for name in trainable if name not in trained]:
+        raise ValueError(
+            f"No phase trains {idle}. Add them to an Update, or freeze them with "
+            "requires_grad_(False)."
+        )
 
 
 def require_match(algorithm: Algorithm, env: AlfEnvironment) -> None:
@@ -96,6 +114,24 @@ def require_data(algorithm: Algorithm, data: Dataset, env: AlfEnvironment | None
         raise ValueError(
             f"A reward of the dataset has shape {shape}, and one of the environment "
             f"{env.reward_spec().shape}."
+        )
+
+
+def require_usable_data(
+    algorithm: Algorithm, data: Dataset | None, replays: Sequence[Replay]
+) -> None:
+    """Refuse a dataset that none of the algorithm's sources would read, or a missing one."""
+    name = type(algorithm).__name__
+    if data:
+        require_data(algorithm, data)
+    if data and not replays:
+        raise ValueError(
+            f"{name} learns only from its own rollouts, and would ignore the data. Use BC, "
+            "IQL, GAIL or an algorithm with replay, such as SAC."
+        )
+    if not data and any(replay.data_share for replay in replays):
+        raise NeedsDataError(
+            f"{name} learns from recorded episodes. Give a dataset, as data= or --data."
         )
 
 

@@ -4,8 +4,9 @@ from collections.abc import Sequence
 from typing import TypeGuard
 
 from alfcore.algorithms import Algorithm, Searching
-from alfcore.environments import AlfEnvironment, TensorSimulator
+from alfcore.environments import AlfEnvironment
 from alfcore.environments.functional import FunctionalBatch
+from alfcore.environments.tensor.simulator import TensorSimulator
 from alfcore.networks import Core
 from alfcore.search import Planner
 from alfcore.steps import is_eager

@@ -42,7 +42,7 @@ class LinearSchedule(Ramp):
         end: The final value.
         until: The fraction of the run after which the value stays at `end`.
 
-    Example:
+    Examples:
         >>> from alfcore.updates import LinearSchedule
         >>> schedule = LinearSchedule(1.0, 0.0, until=0.5)
         >>> schedule(0.0), schedule(0.25), schedule(0.9)

@@ -39,7 +39,7 @@ class Algorithm(Declared):
     never read a tensor's value into Python, and draw randomness from torch alone. The exception is
     running statistics, such as BatchNorm's, which `train_step` may write to buffers.
 
-    Example:
+    Examples:
         >>> import alfcore
         >>> from alfcore import AlgStep, LossInfo
         >>> from alfcore.distributions import compute_log_probability, sample_action_distribution

@@ -72,7 +72,7 @@ class _DeclaredType(abc.ABCMeta):
         entries = (f"{name}: {texts.get(name, '')}" for name in cls.__signature__.parameters)
         indents = {"initial_indent": " " * 4, "subsequent_indent": " " * 8}
         arguments = "\n".join(textwrap.fill(entry, 92, **indents) for entry in entries)  # type: ignore[arg-type]
-        summary, heading, example = inspect.cleandoc(own).partition("\n\nExample:")
+        summary, heading, example = inspect.cleandoc(own).partition("\n\nExamples:")
         return f"{summary}\n\nArgs:\n{arguments}{heading}{example}"
 
     @__doc__.setter

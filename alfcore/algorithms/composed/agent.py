@@ -33,7 +33,7 @@ class Agent(Algorithm):
 
     Each part trains by its own losses, and its state, info and metrics stand under its name.
 
-    Example:
+    Examples:
         >>> import alfcore
         >>> from functools import partial
         >>> from alfcore.algorithms import DIAYN, PPO

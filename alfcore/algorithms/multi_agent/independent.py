@@ -60,7 +60,7 @@ class MultiAgent(AgentOptions, Algorithm):
         trained: The names of the groups that are not frozen.
         agent_groups: The `AgentGroup` of each.
 
-    Example:
+    Examples:
         >>> import alfcore
         >>> from alfcore.algorithms import PPO
         >>> env = alfcore.make_env("alfcore/Harvest", num_envs=8, env_kwargs={"teams": 2})

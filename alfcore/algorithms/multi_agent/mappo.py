@@ -6,7 +6,7 @@ from typing import ClassVar
 from typing_extensions import override
 
 from alfcore.algorithms.policy_gradient.ppo import PPO
-from alfcore.algorithms.toolkit.agent_group import GLOBAL_STATE
+from alfcore.algorithms.toolkit.agent_group import GlobalState
 from alfcore.options import Count, Fraction
 
 
@@ -16,7 +16,7 @@ class MAPPO(PPO):
     It is on-policy, and takes continuous, discrete and mixed actions. Each agent acts on its own
     observation alone. Without a state from the environment, the critic sees all observations.
 
-    Example:
+    Examples:
         >>> import alfcore
         >>> env = alfcore.make_env("alfcore/Harvest", num_envs=8, seed=0)
         >>> agent = MAPPO(env.observation_spec(), env.action_spec(), epochs=1)
@@ -34,6 +34,6 @@ class MAPPO(PPO):
 
     @override
     def build(self) -> None:
-        if isinstance(self.observation_spec, Mapping) and GLOBAL_STATE in self.observation_spec:
-            self.critic_only = (*self.critic_only, GLOBAL_STATE)
+        if isinstance(self.observation_spec, Mapping) and GlobalState.key in self.observation_spec:
+            self.critic_only = (*self.critic_only, GlobalState.key)
         super().build()

@@ -58,7 +58,7 @@ class VDN(AgentOptions, BatchOptions, BufferOptions, WindowOptions, RewardOption
     It is off-policy, takes discrete actions, and maximises the sum of the agents' rewards. Each
     agent acts greedily on its own observation. Targets are Q(lambda) returns, with double Q.
 
-    Example:
+    Examples:
         >>> import alfcore
         >>> env = alfcore.make_env("alfcore/Harvest", num_envs=8, seed=0)
         >>> agent = VDN(env.observation_spec(), env.action_spec(), warmup_steps=200)
@@ -243,7 +243,7 @@ class QMIX(VDN):
     It is off-policy, and takes discrete actions. The function depends on the global state, or on
     all observations if the environment has none. Each agent acts on its own observation alone.
 
-    Example:
+    Examples:
         >>> import alfcore
         >>> env = alfcore.make_env("alfcore/Harvest", num_envs=8, seed=0)
         >>> agent = QMIX(env.observation_spec(), env.action_spec(), memory="gru", warmup_steps=200)

@@ -21,7 +21,7 @@ class BC(BatchOptions, WindowOptions, Neural):
 
     It needs a dataset, but neither rewards nor an environment, and takes any actions.
 
-    Example:
+    Examples:
         >>> import alfcore
         >>> from alfcore.algorithms import PPO
         >>> env = alfcore.make_env("CartPole-v1", seed=0)

@@ -21,7 +21,7 @@ class ReBRAC(TD3):
 
     It learns from a dataset with rewards, and takes continuous actions with finite bounds.
 
-    Example:
+    Examples:
         >>> import alfcore
         >>> env = alfcore.make_env("Pendulum-v1", seed=0)
         >>> specs = env.observation_spec(), env.action_spec()

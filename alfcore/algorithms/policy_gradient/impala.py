@@ -16,7 +16,7 @@ class IMPALA(ActorCritic):
 
     It is on-policy, and takes continuous, discrete and mixed actions. It is meant for `actors`.
 
-    Example:
+    Examples:
         >>> import alfcore
         >>> env = alfcore.make_env("CartPole-v1", num_envs=8, seed=0)
         >>> agent = IMPALA(env.observation_spec(), env.action_spec())

@@ -24,7 +24,7 @@ class PPO(SoftReturnOptions, RolloutOptions, ActorCritic):
 
     It is on-policy, and takes continuous, discrete and mixed actions.
 
-    Example:
+    Examples:
         >>> import alfcore
         >>> env = alfcore.make_env("CartPole-v1", num_envs=8, seed=0)
         >>> agent = PPO(env.observation_spec(), env.action_spec(), memory="gru", epochs=1)

@@ -126,7 +126,7 @@ class TD3(DDPG):
 
     It is off-policy, and takes continuous actions with finite bounds.
 
-    Example:
+    Examples:
         >>> import alfcore
         >>> env = alfcore.make_env("Pendulum-v1", seed=0)
         >>> specs = env.observation_spec(), env.action_spec()

@@ -46,7 +46,7 @@ class DQN(ValueHeadOptions, RewardOptions, QLearning):
 
     It is off-policy. By default it is double and dueling, with 3-step returns.
 
-    Example:
+    Examples:
         >>> import alfcore
         >>> env = alfcore.make_env("CartPole-v1", num_envs=4, seed=0)
         >>> specs = env.observation_spec(), env.action_spec()

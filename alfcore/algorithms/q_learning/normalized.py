@@ -33,7 +33,7 @@ class SimbaV2(SAC):
 
     It is off-policy, and takes continuous, discrete and mixed actions with finite bounds.
 
-    Example:
+    Examples:
         >>> import alfcore
         >>> env = alfcore.make_env("Pendulum-v1", seed=0)
         >>> agent = SimbaV2(env.observation_spec(), env.action_spec(), warmup_steps=122)

@@ -22,7 +22,7 @@ class PQN(RolloutOptions, ValueHeadOptions, RewardOptions, ValueBased):
 
     It takes discrete actions, and wants 16 or more environments, so that its batches are varied.
 
-    Example:
+    Examples:
         >>> import alfcore
         >>> env = alfcore.make_env("CartPole-v1", num_envs=16, seed=0)
         >>> agent = PQN(env.observation_spec(), env.action_spec())

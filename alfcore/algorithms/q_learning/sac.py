@@ -24,7 +24,7 @@ class SAC(ActorOptions, QActorCritic):
 
     It is off-policy, and takes continuous, discrete and mixed actions with finite bounds.
 
-    Example:
+    Examples:
         >>> import alfcore
         >>> from alfcore.networks import MLP
         >>> env = alfcore.make_env("Pendulum-v1", seed=0)

@@ -13,7 +13,7 @@ from alfcore.specs.agents import AGENTS, STATE, reshaped, without_agent_axis
 from alfcore.specs.values import clipped_zeros
 from alfcore.steps import StepType, TimeStep
 
-AGENT_INDEX, GLOBAL_STATE = "agent_index", "global_state"
+AGENT_INDEX = "agent_index"
 
 
 class GlobalState:
@@ -26,7 +26,10 @@ class GlobalState:
 
     Attributes:
         spec: The specs of what a call returns.
+        key: Its place in the observation of a learner that sets `reads_global_state`.
     """
+
+    key = "global_state"
 
     def __init__(self, agents: Agents) -> None:
         self._kinds: Any = None
@@ -102,7 +105,7 @@ class AgentGroup:
         if self._has_index:
             shared[AGENT_INDEX] = BoundedTensorSpec((), torch.int64, 0, len(of_kind) - 1)
         if self._state:
-            shared[GLOBAL_STATE] = self._state.spec
+            shared[GlobalState.key] = self._state.spec
         self.observation_spec = _joined(own, shared)
         self.action_spec = without_agent_axis(agents.action_spec[self.kind])
 
@@ -166,7 +169,7 @@ class AgentGroup:
     def _observation(self, observation: Nest, like: Tensor) -> Nest:
         axis, shared = like.ndim - 1, self._shared(observation)
         if self._state:
-            shared[GLOBAL_STATE] = self._state(observation)
+            shared[GlobalState.key] = self._state(observation)
         shared = self.repeat(shared, axis)
         if self._has_index:
             alive = observation[AGENTS][self.kind]["alive"]

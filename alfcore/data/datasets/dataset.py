@@ -38,7 +38,7 @@ class Dataset:
         lengths: The number of steps in each episode.
         steps: The number of steps in all episodes together.
 
-    Example:
+    Examples:
         >>> from alfcore.data import Dataset, Episode
         >>> from alfcore.specs import TensorSpec
         >>> episode = Episode(observations=[0.0, 0.5, 1.0], actions=[0.5, 0.5], rewards=[0, 1])

@@ -200,7 +200,7 @@ class EncodingNetwork(Network):
         pointers: The spec of the action that the features are for. If it has `PointerSpec` leaves,
             the output is `Keyed`. Either way, `output_size` is the width of the features.
 
-    Example:
+    Examples:
         >>> from alfcore.specs import TensorSpec, sample_from_spec
         >>> spec = {"arm": TensorSpec(7), "goal": TensorSpec(3)}
         >>> network = EncodingNetwork(spec, [32], memory="gru", memory_size=16)

@@ -23,7 +23,7 @@ class Core(Network):
     `[T, B, ...]`. The state starts as zeros, and is zeroed again wherever `first` is true. The
     constructor takes the specs of the input, the output and the state.
 
-    Example:
+    Examples:
         >>> import torch
         >>> from alfcore.networks import Core
         >>> from alfcore.specs import TensorSpec

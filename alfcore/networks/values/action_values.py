@@ -63,7 +63,7 @@ class ActionValues(nn.Module):
         head: What the outputs mean. By default each is an expected return.
         noisy: Make the linear layers `Noisy`, wherever they stand in an `nn.Sequential`.
 
-    Example:
+    Examples:
         >>> import torch
         >>> from alfcore.specs import BoundedTensorSpec
         >>> spec = {"gear": BoundedTensorSpec((), torch.int64, 0, 4), "gas": BoundedTensorSpec(1)}

@@ -26,7 +26,7 @@ class Target(nn.Module, Generic[Module]):
             `None` there is no copy, and `network` is the original itself.
         every: It moves on one of this many calls of `follow`.
 
-    Example:
+    Examples:
         >>> from torch import nn
         >>> layer = nn.LayerNorm(1)
         >>> target = Target(layer, rate=0.25)

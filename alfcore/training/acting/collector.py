@@ -11,7 +11,7 @@ from torch import Tensor
 from alfcore import nest
 from alfcore.algorithms import Algorithm
 from alfcore.distributions import RandomActions
-from alfcore.environments import AlfEnvironment, TensorSimulator
+from alfcore.environments import AlfEnvironment
 from alfcore.environments.base import (
     BrokenStateError,
     NotResumableError,
@@ -20,7 +20,7 @@ from alfcore.environments.base import (
 )
 from alfcore.environments.functional import FunctionalBatch
 from alfcore.environments.gym.recorder import StepRecorder, can_record
-from alfcore.environments.tensor.simulator import stack_outcomes
+from alfcore.environments.tensor.simulator import TensorSimulator, stack_outcomes
 from alfcore.nest import Nest
 from alfcore.nest.structure import Packer
 from alfcore.networks.network import device_of, mode

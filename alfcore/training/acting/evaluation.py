@@ -113,7 +113,7 @@ def evaluate(
         on_step: Called with each `TimeStep` that the environment returns.
         on_episode: Called after `on_step`, with the row of each counted episode that has ended.
 
-    Example:
+    Examples:
         >>> import alfcore
         >>> from alfcore.algorithms import PPO
         >>> env = alfcore.make_env("Pendulum-v1", max_episode_steps=10)

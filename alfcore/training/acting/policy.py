@@ -71,7 +71,7 @@ class Policy:
         action_repeat: Give each action for this many calls, as `make_env`'s option of that name
             holds it. Call the policy at every step of the plain environment.
 
-    Example:
+    Examples:
         >>> import alfcore, gymnasium
         >>> from alfcore.algorithms import PPO
         >>> env, gym_env = alfcore.make_env("CartPole-v1"), gymnasium.make("CartPole-v1")

@@ -32,7 +32,7 @@ def record(
         out: A new directory for the dataset, or "minari:ID". Without one, the files are temporary.
         options: Passed to `evaluate`. In a two-player game, the default opponent is the algorithm.
 
-    Example:
+    Examples:
         >>> import alfcore
         >>> from alfcore.algorithms import PPO
         >>> env = alfcore.make_env("Pendulum-v1", seed=0, max_episode_steps=10)

@@ -47,7 +47,7 @@ def auto(
     Returns:
         The algorithm. Its `chosen_because` holds the reason, which a run records.
 
-    Example:
+    Examples:
         >>> import alfcore
         >>> env = alfcore.make_env("CartPole-v1", num_envs=8, seed=0)
         >>> agent = alfcore.auto(env, 100_000, memory="gru")

@@ -50,7 +50,7 @@ def load_policy(
         action_repeat: Give each action for this many calls. By default it is the run's. Pass 1 for
             an environment that repeats actions itself.
 
-    Example:
+    Examples:
         >>> import alfcore
         >>> from alfcore.algorithms import PPO
         >>> env = alfcore.make_env("Pendulum-v1", seed=0)

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from alfcore.algorithms import Algorithm, NeedsDataError
+from alfcore.algorithms import Algorithm
 from alfcore.algorithms.base.algorithm import current_weight_name
 from alfcore.data import Dataset, Ring
 from alfcore.data.replay.buffer import MAIN_STREAM, ReplayBuffer
@@ -20,7 +20,7 @@ from alfcore.steps import Experience
 from alfcore.storage.forms import require_like
 from alfcore.tracing import Compiled, can_compile
 from alfcore.tracing.watch import may_run_users_code
-from alfcore.training.checks import require_data, require_phases
+from alfcore.training.checks import require_complete, require_phases, require_usable_data
 from alfcore.training.learning.annotating import AsIfActed
 from alfcore.training.learning.autocast import warn_unless_native
 from alfcore.training.learning.brake import Brake, slowed
@@ -60,7 +60,7 @@ class Learner:
         steps: The valid transitions observed so far, from all ranks, and the offline steps.
         warmup_steps: The steps to collect with random actions, unless it has learned from data.
 
-    Example:
+    Examples:
         >>> import alfcore
         >>> from alfcore.algorithms import DQN
         >>> from alfcore.training import Collector
@@ -107,7 +107,7 @@ class Learner:
         fits = algorithm.fits() if fits is None else fits
         self.sources = [*(phase.source for phase in phases), *(fit.source for fit in fits)]
         replays = [source.replay for source in self.sources if source.replay]
-        self._require_usable_data(replays)
+        require_usable_data(algorithm, data, replays)
         self.replay_buffer = _shared_buffer(replays, env, streams)
         self.warmup_steps = max((source.warmup_steps for source in self.sources), default=0)
         self._as_if_acted = AsIfActed(algorithm, data) if data else None
@@ -122,7 +122,8 @@ class Learner:
         self.fitters = [
             Fitter(algorithm, fit, self.replay_buffer, fitted_data, self.ranks) for fit in fits
         ]
-        self._require_complete(phases, fits)
+        trained = {name for r in self.runners for group in r.groups for name in group.names}
+        require_complete(algorithm, phases, fits, trained)
 
     @property
     def updates(self) -> int:
@@ -307,35 +308,6 @@ class Learner:
     def _end_iteration(self) -> None:
         self.ranks.copy_from_first(self._buffers.read())  # BatchNorm has seen only a share
         self.iterations += 1
-
-    def _require_usable_data(self, replays: list[Replay]) -> None:
-        name = type(self.algorithm).__name__
-        if self.data:
-            require_data(self.algorithm, self.data)
-        if self.data and not replays:
-            raise ValueError(
-                f"{name} learns only from its own rollouts, and would ignore the data. Use BC, "
-                "IQL, GAIL or an algorithm with replay, such as SAC."
-            )
-        if not self.data and any(replay.data_share for replay in replays):
-            raise NeedsDataError(
-                f"{name} learns from recorded episodes. Give a dataset, as data= or --data."
-            )
-
-    def _require_complete(self, phases: Sequence[Phase], fits: Sequence[Fit]) -> None:
-        names = [*(phase.name for phase in phases), *(fit.name for fit in fits)]
-        if len(set(names)) < len(names):
-            raise ValueError(f"Each phase needs a name of its own, but they are {names}.")
-        groups = (group for runner in self.runners for group in runner.groups)
-        trained = {name for group in groups for name in group.names}
-        fitted = {p for fit in fits for module in fit.trains for p in module.parameters()}
-        named = self.algorithm.named_parameters()
-        trainable = (name for name, p in named if p.requires_grad and p not in fitted)
-        if idle := [name for name in trainable if name not in trained]:
-            raise ValueError(
-                f"No phase trains {idle}. Add them to an Update, or freeze them with "
-                "requires_grad_(False)."
-            )
 
 
 def _shared_buffer(

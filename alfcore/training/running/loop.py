@@ -143,7 +143,7 @@ def train(
     Returns:
         The finished `Run`, with its history of metrics.
 
-    Example:
+    Examples:
         >>> import alfcore
         >>> from alfcore.algorithms import A2C
         >>> env = alfcore.make_env("CartPole-v1", num_envs=8, seed=0)

@@ -16,6 +16,7 @@ from alfcore.updates.schedules import dials_of
 
 # Changing these leaves the weights as they would have been.
 _HARMLESS = (
+    "format",
     "run.progress",
     "run.data",
     "run.init_from",

@@ -3,7 +3,7 @@
 import time
 from typing import Any
 
-from alfcore.environments import TensorSimulator
+from alfcore.environments.tensor.simulator import TensorSimulator
 from alfcore.networks.network import device_of
 from alfcore.seeding import RandomState
 from alfcore.steps import Experience

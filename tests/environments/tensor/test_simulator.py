@@ -12,7 +12,7 @@ import alfcore
 from alfcore import AlgStep, StepType, nest, testing
 from alfcore.algorithms import DQN, PPO, SAC
 from alfcore.cli import main
-from alfcore.environments import TensorSimulator
+from alfcore.environments.tensor.simulator import TensorSimulator
 from alfcore.training import Collector
 from alfcore.training.acting import collector as collecting
 from examples.simulator import Reach

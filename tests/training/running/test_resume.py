@@ -224,7 +224,7 @@ def test_checkpoints_come_by_steps_and_by_the_timer(tmp_path):
     [
         (lambda data: data[:-100], "cut short"),
         (lambda data: data[:-1] + bytes([data[-1] ^ 1]), "do not match their checksum"),
-        (lambda data: data.replace(b'"version":"1"', b'"version":"2"'), "format 2.*Upgrade"),
+        (lambda data: data.replace(b'"version":"2"', b'"version":"3"'), "format 3.*Upgrade"),
     ],
 )
 def test_a_damaged_checkpoint_is_named_and_the_previous_one_resumes(damage, message, tmp_path):
