@@ -80,9 +80,9 @@ plugins:
         python:
           options:
             docstring_options: {warn_missing_types: false}
-            inherited_members: true
             merge_init_into_class: true
             separate_signature: true
+            show_bases: false
             show_labels: false
             show_root_full_path: false
             show_root_heading: true

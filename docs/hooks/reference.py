@@ -10,8 +10,13 @@ from tests import api
 
 def entry(module, name, value):
     """A directive for mkdocstrings. It lists only the members that the API promises."""
-    members = [*api.members(value), *getattr(value, "_fields", ())]
-    lines = [f"::: {module}.{name}", "    options:", f"      members: {members or 'false'}"]
+    members = list(api.members(value))
+    if "Attributes:" not in (value.__doc__ or ""):
+        members += getattr(value, "_fields", ())
+    lines = [f"::: {module}.{name}", "    options:"]
+    lines += [f"      {key}: {members or 'false'}" for key in ("members", "inherited_members")]
+    if bases := api.public_bases(value):
+        lines += ["", f"It is a kind of {' and '.join(f'`{base.__name__}`' for base in bases)}."]
     if options := api.options(value):
         lines += ["", "| Option | Default | Meaning |", "|---|---|---|"]
         lines += [f"| `{key}` | `{default}` | {text} |" for key, (default, text) in options.items()]
