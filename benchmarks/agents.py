@@ -14,7 +14,6 @@ import tyro
 
 import alfcore
 from alfcore.algorithms import MAPPO, PPO, QMIX, VDN, Algorithm
-from alfcore.distributions import RandomActions
 from benchmarks.rows import require_known
 from benchmarks.spread import ORIGINAL, Spread
 from benchmarks.two_step import TwoStepGame
@@ -48,16 +47,6 @@ ROWS = {
 }
 
 
-class RandomPlay(Algorithm):
-    takes_agents = True
-
-    def build(self):
-        self.draw = RandomActions(self.observation_spec, self.action_spec)
-
-    def rollout_step(self, time_step, state):
-        return alfcore.AlgStep(self.draw(time_step.observation, len(time_step.discount)))
-
-
 def trained(kind: Any, env: Any, steps: int, seed: int, callbacks=(), **options: Any) -> Algorithm:
     if kind is alfcore.auto:
         agent = alfcore.auto(env, steps, seed=seed, **options)
@@ -67,10 +56,9 @@ def trained(kind: Any, env: Any, steps: int, seed: int, callbacks=(), **options:
     return agent
 
 
-def score(row: Row, agent: Algorithm | None = None) -> float:
-    """Over 96 episodes of the original environment. Without an agent, that of random play."""
+def score(row: Row, agent: Any = "random") -> float:
+    """Over 96 episodes of the original environment."""
     with alfcore.make_env(ORIGINAL if row.env is Spread else row.env, NUM_ENVS) as env:
-        agent = agent or RandomPlay(env.observation_spec(), env.action_spec())
         return alfcore.evaluate(agent, env, 96, seed=EVAL_SEED).metrics[row.metric]
 
 
@@ -88,7 +76,7 @@ def self_play(seeds: tuple[int, ...], steps: int = 300_000) -> None:
     """One against one in Harvest: the last policy's share of the fruit, by opponent."""
     for seed in seeds:
         env = alfcore.make_env("alfcore/Harvest", NUM_ENVS, seed, env_kwargs=DUEL)
-        opponents = {"random": RandomPlay(env.observation_spec(), env.action_spec())}
+        opponents = {"random": "random"}
 
         def keep(run: alfcore.training.Run, opponents: dict = opponents) -> None:
             for early in (10_000, 30_000, 100_000):

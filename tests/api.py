@@ -58,7 +58,11 @@ INTERNAL = {
     "WorldModel": "perceive",
 }
 # An algorithm's methods are those of its public bases, and these.
-OWN_METHODS = {"DIAYN": "choose", "Agent": "experience_of", "SAC": "log_temperature"}
+OWN_METHODS = {
+    "DIAYN": "choose",
+    "Agent": "experience_of",
+    "SAC": "combine_critics log_temperature",
+}
 
 
 @functools.cache

@@ -73,6 +73,9 @@ STATED = {
         ("By default {}, or as many as fit in {} GB", ring._USUAL_STEPS, ring._USUAL_BYTES / 1e9),
         ("which by default rises to {}.", default("DQN.priority_beta").end),
     ],
+    "runs": [
+        ("`checkpoint_seconds` ({})", options_of(alfcore.train)["checkpoint_seconds"].default)
+    ],
     "search": [
         ("at most {}, and otherwise {} are", searching._MOST_LISTED, searching._USUAL_CANDIDATES)
     ],

@@ -9,6 +9,7 @@ import time
 import warnings
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, ExitStack, contextmanager
+from datetime import timedelta
 from pathlib import Path
 from typing import Any
 
@@ -132,6 +133,8 @@ def progress_display(total: int, start: int = 0) -> Iterator[Reporter]:
                 steps * _PLAIN_LINES // total > before * _PLAIN_LINES // total
                 or "eval/return" in record
             ):
+                if (rate := record.get("steps_per_second")) and steps < total:
+                    text += f"  {timedelta(seconds=round((total - steps) / rate))} left"
                 print(f"{steps:,}/{total:,} steps  {text}", file=sys.stderr, flush=True)
 
         yield write

@@ -204,7 +204,11 @@ class ActorCritic(CriticOptions, Neural):
 
     @abc.abstractmethod
     def policy_loss(self, experience: Experience, policy: Nest) -> LossInfo:
-        """The policy's losses, each `[T, B]`. The advantages are in `experience.extras`."""
+        """The losses of the present `policy`, and any metrics, each `[T, B]`.
+
+        `experience.extras` holds the `Advantages`: `advantage`, and the `log_prob` that the action
+        had when it was taken. In a subclass of PPO, `max_kl` needs a metric named "kl".
+        """
 
     def after_iteration(self, experience: Experience) -> None:
         super().after_iteration(experience)

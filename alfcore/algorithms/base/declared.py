@@ -158,17 +158,22 @@ class Declared(nn.Module, metaclass=_DeclaredType):
 
 
 def group_option(algorithm: Declared, group: type, name: str) -> Any:
-    """The value of one of a group's options, whether it is given or fixed in the class.
+    """The value of one of a group's options: given, fixed in the class, or assigned in `build`.
 
     It is None if the algorithm lacks the group, or uses the name for something of its own.
     """
     if not isinstance(algorithm, group):
         return None
     kind, annotation = type(algorithm), options_of(group)[name].annotation
+    own = vars(algorithm)
+    if name in own and own[name] is not own["options"].get(name):
+        with contextlib.suppress(ValueError):
+            if not isinstance(own[name], nn.Module):  # a submodule only shares the name
+                return check_option(name, own[name], annotation)
     if (option := options_of(kind).get(name)) is None:
         fixed = getattr(kind, name)
         return None if is_method(fixed, name) else check_option(name, fixed, annotation)
-    value = vars(algorithm)["options"][name]
+    value = own["options"][name]
     if option.annotation == annotation:
         return value
     # A subclass may narrow the annotation, and its value then still fits the group's.

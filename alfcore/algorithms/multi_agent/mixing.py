@@ -102,7 +102,7 @@ class VDN(AgentOptions, BatchOptions, BufferOptions, WindowOptions, RewardOption
             self.observation_spec,
             self.action_spec,
             learner=DQN,
-            learner_options={name: self.options[name] for name in _OF_EACH_AGENT.split()},
+            learner_options={name: getattr(self, name) for name in _OF_EACH_AGENT.split()},
             seed=self.seed,
             **{name: self.options[name] for name in options_of(AgentOptions)},
         )

@@ -100,14 +100,15 @@ class SAC(ActorOptions, QActorCritic):
         # The actor maximises Q plus the entropy bonus.
         actor_features, actor_state = batch.features(actor.encoder, state.actor)
         action, entropy = temperature.sample(actor(actor_features, batch.observation))
-        actor_loss = -self.worth(critic.score(features, action)) - temperature.bonus(entropy)
+        value = self.combine_critics(critic.score(features, action))
+        actor_loss = -value - temperature.bonus(entropy)
         info = info.with_losses(actor=actor_loss, temperature=temperature.loss(entropy))
 
         state = QTrainState(actor_state, critic_state, next_actor, next_critic)
         info = info.with_metrics(**temperature.metrics(entropy))
         return AlgStep(Features(actor_features, features), state, info)
 
-    def worth(self, q: Tensor) -> Tensor:
+    def combine_critics(self, q: Tensor) -> Tensor:
         """What the actor maximises, given each critic's Q, `[critics, W, B]`: the lowest."""
         return q.amin(0)
 

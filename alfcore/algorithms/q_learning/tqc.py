@@ -46,6 +46,6 @@ class TQC(SAC):
         return TruncatedCritic(super().build_critic(**options), kept)
 
     @override
-    def worth(self, q: Tensor) -> Tensor:
+    def combine_critics(self, q: Tensor) -> Tensor:
         """The critics' mean, as their targets are cautious already."""
         return q.mean(0)

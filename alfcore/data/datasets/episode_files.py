@@ -96,7 +96,8 @@ def read(place: Place, verify: bool) -> Contents:
     folder = _folder(place)
     if not (folder / MANIFEST).is_file():
         unfinished = ", whose writing was cut short" if (folder / "0.bin").exists() else ""
-        raise FileNotFoundError(f"There is no dataset in {str(place)!r}{unfinished}.")
+        hint = " Dataset.from_transitions makes one from a table's columns." * folder.is_file()
+        raise FileNotFoundError(f"There is no dataset in {str(place)!r}{unfinished}.{hint}")
     manifest = files.load(folder / MANIFEST)
     try:
         require_like(manifest, _FORM)

@@ -52,6 +52,7 @@ class Checker:
         self._observation_spec, self._action_spec = observation_spec, action_spec
         self._masks = ActionMasks(observation_spec, action_spec)
         self._no_action = nest.tensor_to_array(clipped_zeros(action_spec, 1))
+        self._has_outliers: set[str] = set()
 
     def rows(self, episode: Episode) -> dict[str, Nest]:
         require_depth(episode.infos, "its info", parts=_entries)
@@ -65,6 +66,7 @@ class Checker:
         done = _fitted(episode.actions, self._action_spec, "actions", steps, 0)
         self._require_legal(seen, done)
         self._warn_of_units(done)
+        self._warn_of_outliers(seen)
         actions = nest.map_structure(
             lambda leaf, last: np.concatenate([leaf, last.astype(leaf.dtype)]),
             done,
@@ -82,6 +84,23 @@ class Checker:
                 if np.mean(np.abs(leaf - center) > 5 * radius) > 0.25:
                     message = f"Many {path} lie far outside {spec}, and training clips them."
                     warnings.warn(f"{message} Are they in other units?", stacklevel=1)
+
+    def _warn_of_outliers(self, observations: Nest) -> None:
+        """A few markers for a missing value, such as -9999, are enough to ruin the normaliser."""
+        named = nest.flatten_with_path({"observations": observations})
+        for (path, leaf), spec in zip(named, nest.flatten(self._observation_spec), strict=True):
+            is_bounded = spec.is_continuous and isinstance(spec, BoundedTensorSpec)
+            if is_bounded and path not in self._has_outliers:
+                low, high = spec.minimum.astype(float), spec.maximum.astype(float)
+                margin = 2 * (high - low)
+                is_far = (margin > 0) & ((leaf < low - margin) | (leaf > high + margin))
+                if is_far.any():
+                    self._has_outliers.add(path)
+                    warnings.warn(
+                        f"{path} holds {leaf[is_far][0]:g}, far outside {spec}. If that marks a "
+                        "missing value, replace it, or end the episode before it.",
+                        stacklevel=1,
+                    )
 
     def _require_legal(self, observations: Nest, actions: Nest) -> None:
         if not self._masks:

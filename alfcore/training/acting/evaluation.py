@@ -4,19 +4,20 @@ import statistics
 import warnings
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 import torch
 
 from alfcore import nest
 from alfcore.algorithms import Algorithm
+from alfcore.distributions import RandomActions
 from alfcore.environments.base import generators_of
 from alfcore.networks.network import mode
 from alfcore.options import Count, Whole, checked
 from alfcore.seeding import seeded
 from alfcore.specs.agents import kinds_in
-from alfcore.steps import TimeStep
+from alfcore.steps import AlgStep, TimeStep
 from alfcore.training.acting.opponents import OPPONENT_REWARD, Match, Opponent, TeamMatch
 from alfcore.training.checks import Environment, require_match, require_step
 from alfcore.training.episodes import EpisodeSummary, EpisodeTracker, summarize
@@ -77,9 +78,19 @@ class Evaluation:
         return {label: self.metrics[name] for name, label in names.items() if name in self.metrics}
 
 
+class _RandomPlay(Algorithm):
+    takes_agents = True
+
+    def build(self) -> None:
+        self._draw = RandomActions(self.observation_spec, self.action_spec)
+
+    def rollout_step(self, time_step: TimeStep, state: Any) -> AlgStep:
+        return AlgStep(self._draw(time_step.observation, len(time_step.discount)))
+
+
 @checked
 def evaluate(
-    algorithm: Algorithm,
+    algorithm: Algorithm | Literal["random"],
     env: Environment,
     episodes: Count = 10,
     *,
@@ -99,7 +110,8 @@ def evaluate(
     environment has a seed, numpy's and Python's.
 
     Args:
-        algorithm: The algorithm, which acts with `predict_step`.
+        algorithm: The algorithm, which acts with `predict_step`. "random" is a baseline that takes
+            uniformly random legal actions.
         env: An environment from `make_env`. It is reset first.
         episodes: How many episodes to run.
         seed: Reseeds the environment, and seeds the policy's sampling.
@@ -121,6 +133,8 @@ def evaluate(
         >>> alfcore.evaluate(agent, env, episodes=2, seed=0).lengths
         [10, 10]
     """
+    if isinstance(algorithm, str):
+        algorithm = _RandomPlay(env.observation_spec(), env.action_spec())
     require_match(algorithm, env)
     device = move(algorithm, device)
     if seed is not None:

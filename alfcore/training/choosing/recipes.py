@@ -88,21 +88,16 @@ def _for_agents(task: Task, given: Mapping[str, Any]) -> Iterator[Recipe]:
     """Specs do not tell whether agents with a reward each cooperate, so each learns for its own."""
     can_mix = task.is_discrete and not given.get("critic_only")
     has_one_reward = bool(task.env and not task.env.reward_spec().shape)
-    if can_mix and has_one_reward:
-        yield Recipe(
-            QMIX,
-            "the agents share one reward, which it divides among them",
-            _replay_options(task),
-            16,
-        )
+    is_team = has_one_reward or given.get("team_reward")
+    if can_mix and is_team:
+        reason = "the agents share one reward, which it divides among them"
+        yield Recipe(QMIX, reason, _replay_options(task), 16)
+    hint = "" if is_team else ". Each learns from its own reward; for a team, set team_reward"
     if task.data or (task.steps < _FEW_STEPS and task.is_bounded):
-        reason = (
-            "replay can use the data"
-            if task.data
-            else f"replay makes the most of {task.steps:,} steps"
-        )
+        gain = "can use the data" if task.data else f"makes the most of {task.steps:,} steps"
+        reason = f"replay {gain}, with the agents as independent learners{hint}"
         yield Recipe(DQN if can_mix else SAC, reason, _replay_options(task))
-    yield Recipe(MAPPO, "it suits agents that cooperate and agents that compete", {}, 16)
+    yield Recipe(MAPPO, f"it suits agents that cooperate and agents that compete{hint}", {}, 16)
     if can_mix:
         yield Recipe(QMIX, "", _replay_options(task), 16)
     if task.is_bounded:

@@ -81,6 +81,8 @@ class SavedCurves:
         """Each point is the mean of `smooth` records."""
         for name in {x, metric} - self.metrics.keys():
             hint = suggest(name, self.metrics) if self.metrics else "It has no records yet."
+            if name == "episode/return" and self.metrics:
+                hint = "It has finished no episode. To score a run from data, use eval with --env."
             raise ValueError(f"The run {self.name!r} has no metric {name!r}. {hint}")
         points = np.array(
             [(each.get(x, np.nan), each.get(metric, np.nan)) for each in self.history], float

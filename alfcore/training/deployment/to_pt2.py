@@ -44,6 +44,7 @@ def to_pt2(policy: FlatPolicy, metadata: Mapping[str, str]) -> bytes:
             raise ValueError(
                 f"The policy uses {node.target}, which plain torch lacks. Use load_policy."
             )
+    _empty_unread_weights(program)
     # Batches of one row, from which a user without alfcore can make the first state.
     zeros = {name: torch.zeros_like(example[:1]) for name, example in examples.items()}
     program.example_inputs = (zeros,), {}
@@ -64,3 +65,16 @@ def to_pt2(policy: FlatPolicy, metadata: Mapping[str, str]) -> bytes:
                     f"The exported program gives another {name} than the policy. Use load_policy."
                 )
     return file.getvalue()
+
+
+def _empty_unread_weights(program: torch.export.ExportedProgram) -> None:
+    """Those of critics and targets would otherwise be most of the file."""
+    signature = program.graph_signature
+    names = {**signature.inputs_to_parameters, **signature.inputs_to_buffers}
+    unread = (node.name for node in program.graph.find_nodes(op="placeholder") if not node.users)
+    for name in {names.get(node) for node in unread} & program.state_dict.keys():
+        weight = program.state_dict[name]
+        empty = weight.new_empty(0)
+        if isinstance(weight, nn.Parameter):
+            empty = nn.Parameter(empty, requires_grad=False)
+        program.state_dict[name] = empty

@@ -87,6 +87,8 @@ class WarmStart:
                 self._keep(iterate(), seen, learner)
             self._teach(seen, _LESSON_UPDATES, learner)
         if steps and learner.replay_buffer and not learner.offline_steps:
+            if not learner.ranks.rank:
+                print(f"The critic now trains as in {_EXTRA_STEPS:,} more steps.", file=sys.stderr)
             learner.update(_EXTRA_STEPS)
         self._teach(seen, _LAST_LESSON_UPDATES, learner)
         if brake:

@@ -93,7 +93,7 @@ def train(
         steps: Transitions to collect, over all environments. The last iteration runs to its end.
         data: A dataset, its directory, or "minari:ID". Replay draws half its batches from it.
         offline_steps: So many of the first steps collect nothing, and earn their updates from the
-            data alone. By default all do for BC and IQL, and else none.
+            data alone. By default all do for offline algorithms, such as BC, and else none.
         init_from: Start from the policy of this run, checkpoint file or, from Python, algorithm.
             Its class and networks may differ, as long as its specs fit.
         init_groups: With several agents, the groups that start from it. By default all do. Each

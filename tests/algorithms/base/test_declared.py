@@ -104,6 +104,17 @@ def test_a_submodule_may_have_the_name_of_an_option():
     assert agent.actor.encoder.layers[0].out_features == 64
 
 
+@pytest.mark.parametrize("base", [PPO, SAC])
+def test_an_option_that_build_assigns_takes_effect(base):
+    class Own(base):
+        def build(self):
+            self.critic_backbone = MLP([7], norm="layer")
+            super().build()
+
+    norms = [module for module in Own(*SPECS).modules() if isinstance(module, nn.LayerNorm)]
+    assert {norm.normalized_shape for norm in norms} == {(7,)}
+
+
 def test_a_constructor_of_ones_own_keeps_its_signature():
     class Sized(Reinforce):
         def __init__(self, size, *, scale=1.0):

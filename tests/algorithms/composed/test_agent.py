@@ -191,7 +191,7 @@ def test_merlins_policy_does_not_train_its_predictor_and_its_reads_count_as_usag
 )
 def test_other_controllers_keep_the_contract(controller, action):
     make = partial(Agent, representation=small(VAE), reward=small(DIAYN), controller=controller)
-    testing.check_algorithm(make, TensorSpec(3), action, skip=["learning", "tracing"])
+    testing.check_algorithm(make, TensorSpec(3), action, skip=["learning"])
 
 
 @pytest.mark.parametrize(

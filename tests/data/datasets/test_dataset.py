@@ -244,3 +244,12 @@ def test_joined_windows_run_on_into_the_next_episode(data):
 def test_an_epoch_of_joined_windows_has_every_step_once(data, window):
     batches = data.batches(2, window, seed=window, join_episodes=True)
     assert sorted(step for batch in batches for step in trained_on(batch)) == [0, 1, 2, 10, 20, 21]
+
+
+def test_a_marker_for_a_missing_observation_gets_one_warning(recwarn):
+    spec = BoundedTensorSpec(2, torch.float32, [0, -np.inf], [200, np.inf])
+    rows = [[210, 1e9], [-9999, 0], [-8888, 0]]
+    episodes = [Episode(np.array([row, row], float), np.zeros(1), np.zeros(1)) for row in rows]
+    Dataset.from_episodes(episodes, spec, TensorSpec(()))
+    [warning] = recwarn
+    assert "observations holds -9999, far outside" in str(warning.message)

@@ -12,6 +12,7 @@ from mpe2 import simple_spread_v4
 import alfcore
 from alfcore import cli
 from alfcore.algorithms import DQN, MAPPO, QMIX, SAC
+from alfcore.networks import MLP
 from benchmarks.two_step import TwoStepGame
 from tests.on_paper import set_q
 from tests.teams import Shifts
@@ -114,6 +115,24 @@ def test_the_command_trains_evaluates_plays_and_exports(tmp_path, capsys, monkey
 def test_auto_chooses_for_several_agents(source, steps, expected):
     agent = alfcore.auto(alfcore.make_env(source), steps)
     assert agent.options.get("learner", type(agent)) is expected
+
+
+def test_auto_takes_agents_with_a_reward_each_for_a_team_if_it_is_told(capsys):
+    env = alfcore.make_env("alfcore/Harvest")
+    alfcore.auto(env)
+    assert "set team_reward" in capsys.readouterr().err
+    assert type(alfcore.auto(env, team_reward=True)) is QMIX
+
+
+def test_random_play_gets_the_two_step_games_mean_payoff():
+    result = alfcore.evaluate("random", alfcore.make_env(TwoStepGame, 100), 4000, seed=0)
+    assert result.mean_return == pytest.approx((7 + (0 + 1 + 1 + 8) / 4) / 2, abs=0.2)
+
+
+def test_a_file_for_torch_leaves_the_critics_out(tmp_path):
+    agent = build(SAC, alfcore.make_env("Pendulum-v1"), critic_backbone=MLP([512, 512]))
+    alfcore.export(agent, tmp_path / "policy.pt2")
+    assert (tmp_path / "policy.pt2").stat().st_size < 4 * 512 * 512
 
 
 def test_the_command_auto_takes_the_options_of_agents_and_resumes(tmp_path):

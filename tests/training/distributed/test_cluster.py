@@ -3,7 +3,9 @@
 import contextlib
 import importlib
 import ipaddress
+import os
 import signal
+import subprocess
 
 import psutil
 import pytest
@@ -11,9 +13,11 @@ from ray.cluster_utils import Cluster
 
 import alfcore
 from alfcore import experiments
+from alfcore.experiments import tuning
 from alfcore.training import ActorWarning
 from alfcore.training.distributed.cluster import NO_PROBED_RESOURCES, on_loopback_only
-from tests.toys import build
+from tests.processes import SMALL, command, finish, start, wait_for, weights
+from tests.toys import assert_close, build
 from tests.training.distributed.worlds import Clock, Counter, count_cuts
 
 
@@ -22,6 +26,11 @@ def addresses(processes):
     sockets = (socket for process in processes for socket in process.net_connections())
     hosts = {ipaddress.ip_address(end.ip) for x in sockets for end in (x.laddr, x.raddr) if end}
     return {getattr(host, "ipv4_mapped", None) or host for host in hosts}
+
+
+def assert_ended(processes):
+    _, alive = psutil.wait_procs(processes, timeout=120)  # after a kill, Ray's agents linger
+    assert [process for process in alive if process.status() != psutil.STATUS_ZOMBIE] == []
 
 
 def test_a_private_ray_stays_on_loopback_and_leaves_nothing_running(tmp_path, monkeypatch):
@@ -44,9 +53,29 @@ def test_a_private_ray_stays_on_loopback_and_leaves_nothing_running(tmp_path, mo
     env = alfcore.make_env(Counter, 1)
     settings = {"actors": 1, "run_dir": tmp_path, "progress": False, "callbacks": [inspect]}
     alfcore.train(build(Clock, env), env, 20, **settings)
-    _, alive = psutil.wait_procs(started, timeout=10)
-    assert [process for process in alive if process.status() != psutil.STATUS_ZOMBIE] == []
+    assert_ended(started)
     assert signal.getsignal(signal.SIGTERM) == handler
+
+
+def test_a_run_with_actors_outlasts_ctrl_c_and_a_kill(tmp_path):
+    flags = f"{SMALL} --actors 2 --steps 1500 --log-every 1 --checkpoint-every 200 --compile false"
+    training = f"train ppo CartPole-v1 {flags} --run-dir {tmp_path}"
+    command(f"{training}/whole")
+
+    def stop_after(steps, text, send, status):
+        process = start("-m", "alfcore", *text.split(), start_new_session=True)
+        records = tmp_path / "cut" / "metrics.jsonl"
+        wait_for(lambda: records.exists() and records.read_text().count("\n") > steps / 16, process)
+        children = psutil.Process(process.pid).children(recursive=True)
+        send(process)
+        finish(process, status)
+        assert_ended(children)
+
+    # A terminal sends Ctrl-C to the whole group of processes.
+    stop_after(200, f"{training}/cut", lambda process: os.killpg(process.pid, signal.SIGINT), 130)
+    stop_after(700, f"resume {tmp_path}/cut", subprocess.Popen.kill, -signal.SIGKILL)
+    command(f"resume {tmp_path}/cut")
+    assert_close(weights(tmp_path / "cut"), weights(tmp_path / "whole"))
 
 
 @pytest.fixture
@@ -100,3 +129,14 @@ def test_the_runs_of_a_grid_take_place_on_the_cluster(two_nodes, users_module, t
     outcomes = experiments.train_grid(Clock, users_module, 50, seeds=[0, 1, 2], jobs=3, **settings)
     assert [(each.error, each.steps >= 50) for each in outcomes] == [(None, True)] * 3
     assert cluster.address not in (tmp_path / "grid" / "experiment.json").read_text()
+
+
+def test_a_study_and_the_actors_of_its_runs_share_the_cluster(two_nodes, tmp_path, monkeypatch):
+    """There are two CPUs, so each run and its actor must wait for those of the run before."""
+    monkeypatch.setattr(tuning, "_FRESH_SEEDS", 1)
+    settings = {"run_dir": tmp_path, "ray_address": two_nodes[0].address, "actors": 1}
+    settings |= {"num_envs": 1, "unroll_length": 16, "eval_episodes": 1, "max_episode_steps": 9}
+    study = experiments.tune("ppo", "CartPole-v1", 64, trials=1, progress=False, **settings)
+    assert [trial.error for trial in study.trials] == [None]
+    assert '"actors/running": 1' in (study.trials[0].run_dir / "metrics.jsonl").read_text()
+    assert min(study.score, study.default_score) >= 8  # no pole falls sooner
