@@ -8,7 +8,7 @@ import alfcore
 from alfcore import algorithms
 from alfcore.algorithms.base import model_based, searching
 from alfcore.data.replay import ring
-from alfcore.environments.gym.exchange import GymOptions
+from alfcore.environments.traits import GymOptions
 from alfcore.options import options_of
 from alfcore.specs import spaces
 from alfcore.training import planning, resources

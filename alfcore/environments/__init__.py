@@ -8,10 +8,10 @@ from alfcore.environments.builtin.harvest import Harvest
 from alfcore.environments.builtin.random import RandomAlfEnvironment
 from alfcore.environments.factory import make_env
 from alfcore.environments.functional import FunctionalEnvironment, Transition
-from alfcore.environments.gym.exchange import GymOptions
 from alfcore.environments.gym.gym_wrapper import AlfGymWrapper
 from alfcore.environments.gym.parallel import ParallelAlfEnvironment, WorkerError
 from alfcore.environments.gym.to_gym import to_gymnasium
+from alfcore.environments.traits import GymOptions
 from alfcore.specs.spaces import gym_space_from_tensor_spec, tensor_spec_from_gym_space
 
 __all__ = [

@@ -12,7 +12,6 @@ from alfcore.environments.agents.parallel_api import is_pettingzoo
 from alfcore.environments.base import AlfEnvironment
 from alfcore.environments.blueprint import Blueprint, EnvKwargs, copies_of, exists_already
 from alfcore.environments.functional import FunctionalBatch, FunctionalEnvironment
-from alfcore.environments.gym.exchange import GymOptions
 from alfcore.environments.gym.gym_wrapper import AlfGymWrapper
 from alfcore.environments.gym.parallel import ParallelAlfEnvironment
 from alfcore.environments.gym.wrappers import outer_wrappers
@@ -20,6 +19,7 @@ from alfcore.environments.infos import find_info_specs
 from alfcore.environments.suites import atari, envpool
 from alfcore.environments.tensor import contract
 from alfcore.environments.tensor.simulator import TensorSimulator
+from alfcore.environments.traits import GymOptions
 from alfcore.options import Count, Positive, Whole, checked
 from alfcore.specs import ActionMasks
 from alfcore.specs.agents import STATE

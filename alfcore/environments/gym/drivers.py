@@ -8,12 +8,9 @@ from typing import Any, Protocol, TypeAlias
 import gymnasium
 
 from alfcore.environments.functional import FunctionalEnvironment
-from alfcore.environments.gym.exchange import (
-    MASK_METHOD,
-    Exchange,
-    Traits,
-)
+from alfcore.environments.gym.exchange import Exchange
 from alfcore.environments.gym.snapshots import EpisodeReplay, is_replayable, restore, snapshot
+from alfcore.environments.traits import MASK_METHOD, Traits
 from alfcore.seeding import global_states, set_global_states
 from alfcore.specs import ACTION_MASK
 from alfcore.steps import StepType

@@ -20,15 +20,10 @@ from alfcore.environments.gym.drivers import (
     require_gym_env,
     require_separate_objects,
 )
-from alfcore.environments.gym.exchange import (
-    Exchange,
-    GymOptions,
-    Traits,
-    common_traits,
-    is_normalized,
-)
+from alfcore.environments.gym.exchange import Exchange
 from alfcore.environments.gym.vector import VectorDriver
 from alfcore.environments.leaves import Leaf, leaves_of
+from alfcore.environments.traits import GymOptions, Traits, common_traits, is_normalized
 from alfcore.nest import Nest
 from alfcore.nest.structure import packer
 from alfcore.options import resolve_options

@@ -19,9 +19,10 @@ import numpy as np
 from alfcore.environments.gym import shared_memory
 from alfcore.environments.gym.channel import Channel
 from alfcore.environments.gym.drivers import Method
-from alfcore.environments.gym.exchange import Exchange, GymOptions, common_traits
+from alfcore.environments.gym.exchange import Exchange
 from alfcore.environments.gym.gym_wrapper import DrivenEnvironment
 from alfcore.environments.gym.worker import STOP_SIGNAL, Job, Reply, registered_ids, work
+from alfcore.environments.traits import GymOptions, common_traits
 from alfcore.options import Count, Positive, check_option, resolve_options
 from alfcore.storage import files
 

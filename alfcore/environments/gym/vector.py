@@ -12,14 +12,8 @@ from gymnasium.wrappers import TransformObservation
 from alfcore import nest
 from alfcore.environments.base import NotResumableError, no_copies
 from alfcore.environments.gym.drivers import Method
-from alfcore.environments.gym.exchange import (
-    MASK_METHOD,
-    Exchange,
-    GymOptions,
-    Spaces,
-    Traits,
-    common_traits,
-)
+from alfcore.environments.gym.exchange import Exchange
+from alfcore.environments.traits import MASK_METHOD, GymOptions, Spaces, Traits, common_traits
 from alfcore.nest import Nest
 from alfcore.steps import StepType
 

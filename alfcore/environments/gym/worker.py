@@ -26,7 +26,8 @@ from alfcore.environments.gym.drivers import (
     require_gym_env,
     require_separate_objects,
 )
-from alfcore.environments.gym.exchange import Exchange, Spaces, Traits
+from alfcore.environments.gym.exchange import Exchange
+from alfcore.environments.traits import Spaces, Traits
 from alfcore.seeding import seed_globals
 from alfcore.storage import files
 
