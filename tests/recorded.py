@@ -133,7 +133,8 @@ CASES = {
     "rainbow": _case("Rainbow", CHOICES, **REPLAY),
     "simbav2": _case("SimbaV2", **REPLAY),
     "xqc": _case("XQC", **REPLAY),
-    "crossq": _case("CrossQ", NUMBERS, **REPLAY),
+    # A bias before BatchNorm has only rounding errors for a gradient, which Adam would follow.
+    "crossq": _case("CrossQ", NUMBERS, **REPLAY, optimizer=torch.optim.SGD),
     "tqc": _case("TQC", **REPLAY),
     "td7": _case("TD7", NUMBERS, **REPLAY, embedding_size=4),
     "cql": _case("CQL", **REPLAY),

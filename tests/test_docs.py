@@ -24,6 +24,8 @@ from examples import bit_flip, cue_task, grasping, kuka_env, sample_efficiency, 
 from examples.grasp_env import Grasping
 from tests.processes import ROOT, TORCHRUN, finish, start
 
+pytestmark = pytest.mark.slow
+
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md"))]
 MOST_STEPS, WARMUP = 500, 16
 SMALL_FLAGS = {

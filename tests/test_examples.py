@@ -28,6 +28,8 @@ from tests.toys import (
     trained,
 )
 
+pytestmark = pytest.mark.slow
+
 
 class Lock(FunctionalEnvironment):
     """Twelve right digits in a row pay 1, and a wrong one starts again."""

@@ -81,6 +81,7 @@ def test_a_damaged_run_is_refused_or_goes_on_as_the_whole_one_does(tmp_path, cou
 
 
 @pytest.mark.parametrize("count", TRIALS)
+@pytest.mark.slow
 def test_a_forged_checkpoint_gives_no_traceback(tmp_path, count):
     statuses = set()
     for run, rng in copies("run", tmp_path, count):

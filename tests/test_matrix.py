@@ -8,6 +8,8 @@ from alfcore.testing.subject import Subject
 from tests.matrix import ACTIONS, ALGORITHMS, CELLS, PADDED, PAGE, Cell, covering, page, richest
 from tests.toys import assert_same_weights
 
+pytestmark = pytest.mark.slow
+
 # What each method has no form for, as its paper defines it.
 LACKS = {
     **{name: {"continuous", "mixed"} for name in ("dqn", "rainbow", "pqn", "vdn", "qmix")},

@@ -73,6 +73,7 @@ def test_every_public_class_function_and_method_has_a_docstring():
 
 
 @pytest.mark.parametrize("kind", built_in().values())
+@pytest.mark.slow
 def test_help_shows_every_option_with_its_text(kind):
     parameters = inspect.signature(kind).parameters
     assert list(parameters) == ["observation_spec", "action_spec", *options_of(kind)]

@@ -32,6 +32,7 @@ class Fragile(Counter):
         return super().step(action)
 
 
+@pytest.mark.slow
 def test_killed_and_resumed_each_run_is_that_seed_run_alone(tmp_path, capsys):
     train, grid = f"{TRAIN} --steps 1600 --log-every 16 --checkpoint-every 64", tmp_path / "grid"
     process = start("-m", "alfcore", *f"{train} --seeds 3 4 --jobs 1 --run-dir {grid}".split())
@@ -56,6 +57,7 @@ def test_killed_and_resumed_each_run_is_that_seed_run_alone(tmp_path, capsys):
     assert "holds another experiment: its variants.options.gamma is 0.99" in capsys.readouterr().err
 
 
+@pytest.mark.slow
 def test_a_run_that_fails_or_crashes_is_reported_and_stops_no_other(tmp_path, capsys):
     vary = {"env_kwargs": [{"fault": fault} for fault in ("crash", "error", None)]}
     options = {"unroll_length": 4, "epochs": 1, "eval_episodes": 1, "progress": False}

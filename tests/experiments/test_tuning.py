@@ -84,6 +84,7 @@ def test_an_interrupted_study_ends_as_a_whole_one_and_repeats_no_finished_run(
     ]
 
 
+@pytest.mark.slow
 def test_the_command_runs_real_trials_and_its_file_is_a_config(tmp_path, monkeypatch, capsys):
     monkeypatch.setattr(tuning, "_FRESH_SEEDS", 1)
     (tmp_path / "space.toml").write_text("hidden-sizes = [[8], [8, 8]]\nunroll_length = [8]")

@@ -74,6 +74,7 @@ def test_the_critic_may_have_another_backbone(kind, actors, critics):
     ],
     ids=str,
 )
+@pytest.mark.slow
 def test_a_backbone_combines_with_nests_masks_mixed_actions_and_memory(cell, backbone):
     testing.check_algorithm(partial(cell.make, backbone=backbone), *cell.specs, skip=["learning"])
 

@@ -189,6 +189,7 @@ def test_the_probe_too_catches_truncation_taken_for_termination():
         testing.check_learns(partial(Terminating, **options), testing.TruncationProbe(), 1500)
 
 
+@pytest.mark.slow
 def test_sound_algorithms_pass():
     testing.check_algorithm(PPO)
     testing.check_algorithm(Reinforce, *SPECS, skip=["truncation", "learning"])

@@ -105,6 +105,7 @@ def test_without_a_compiler_it_trains_eagerly_and_says_so_once():
 
 
 @pytest.mark.compiles
+@pytest.mark.slow
 def test_a_second_process_loads_what_the_first_compiled_and_is_the_same_run(tmp_path):
     code = (
         "from tests.toys import small_ppo, trained\n"

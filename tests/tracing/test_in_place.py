@@ -150,6 +150,7 @@ REPLAYING = {"warmup_steps": 16, "unroll_length": 8, "batch_size": 16, "hidden_s
         ("Pendulum-v1", partial(build, SAC, **REPLAYING, updates_per_step=0.3)),
     ],
 )
+@pytest.mark.slow
 def test_blocks_of_updates_train_as_single_ones_do(source, make):
     runs = [trained(source, make, 96, compile=choice) for choice in (True, False)]
     assert all(runs[0].compiled.values())

@@ -10,7 +10,10 @@ from tests.matrix import ALGORITHMS, richest
 from tests.pretend_gpu import pretend_gpu
 from tests.toys import small_ppo
 
-pytestmark = pytest.mark.filterwarnings("ignore:.*copying from a non-meta parameter")
+pytestmark = [
+    pytest.mark.slow,
+    pytest.mark.filterwarnings("ignore:.*copying from a non-meta parameter"),
+]
 # Each of these shares nearly all of its code with one that is checked in every run.
 SLOW = {"a2c", "airl", "correctedmontecarloq", "ddpg", "diayn", "mcts", "reps", "supervisedq"}
 

@@ -23,6 +23,8 @@ from examples.cue_task import CueTask
 from tests.processes import SMALL, TORCHRUN, finish, has_records, start, wait_for, weights
 from tests.toys import assert_close, build, small, small_ppo, stop_at, trained
 
+pytestmark = pytest.mark.slow
+
 
 def on_two_ranks(job, folder):
     finish(start(*TORCHRUN, "-m", "tests.training.test_ranks", job.__name__, folder))

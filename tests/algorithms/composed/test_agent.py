@@ -189,6 +189,7 @@ def test_merlins_policy_does_not_train_its_predictor_and_its_reads_count_as_usag
     ],
     ids=["a2c", "td3", "muzero"],
 )
+@pytest.mark.slow
 def test_other_controllers_keep_the_contract(controller, action):
     make = partial(Agent, representation=small(VAE), reward=small(DIAYN), controller=controller)
     testing.check_algorithm(make, TensorSpec(3), action, skip=["learning"])
@@ -202,6 +203,7 @@ def test_other_controllers_keep_the_contract(controller, action):
     ],
     ids=["agent", "merlin"],
 )
+@pytest.mark.slow
 def test_it_exports_with_its_memory(make, tmp_path):
     agent = build(make, alfcore.make_env("Pendulum-v1"))
     with torch.no_grad():
@@ -335,6 +337,7 @@ def test_end_to_end_the_controller_trains_on_the_same_recurrent_representation(c
         assert joined[name] == pytest.approx(apart[name], rel=1e-4, abs=1e-6), name
 
 
+@pytest.mark.slow
 def test_an_end_to_end_agent_keeps_the_contract():
     make = partial(Agent, controller=small(SAC), end_to_end=True, **PARTS)
     testing.check_algorithm(make, *Cell("", "nested", "mixed", True, None).specs, skip=["learning"])

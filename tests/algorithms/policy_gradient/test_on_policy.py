@@ -31,6 +31,7 @@ def test_it_learns_cartpole(algorithm, steps):
     assert score("CartPole-v1", algorithm, steps).mean_return > 150  # random play gets 22
 
 
+@pytest.mark.slow
 def test_ppo_learns_a_nested_masked_mixed_task_that_needs_memory():
     result = score(CueTask, PPO, 40_000, memory="lstm")
     assert result.mean_return > 0.9  # without memory, 0.67 at most

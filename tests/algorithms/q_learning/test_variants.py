@@ -253,6 +253,7 @@ def test_unit_weights_turn_but_keep_their_length_in_any_algorithm(make, backbone
     ],
     ids=lambda value: value if isinstance(value, str) else value.func.__name__,
 )
+@pytest.mark.slow
 def test_the_pieces_combine(make, action):
     specs = Cell("", "nested", action, action != "continuous", None).specs
     testing.check_algorithm(partial(make, hidden_sizes=[8]), *specs, skip=["learning", "schedule"])

@@ -114,6 +114,7 @@ def test_a_policys_value_is_the_mean_over_its_actions(head):
     ],
     ids=lambda value: getattr(value, "__name__", name(value)),
 )
+@pytest.mark.slow
 def test_a_head_combines_with_nests_masks_mixed_actions_and_memory(kind, head, memory):
     cell = Cell(*richest(kind.__name__.lower())[:4], memory)
     make = partial(cell.make, value_head=head)

@@ -86,6 +86,7 @@ def test_an_opponent_plays_the_other_team(team, expected):
     assert ours > 0
 
 
+@pytest.mark.slow
 def test_the_command_trains_evaluates_plays_and_exports(tmp_path, capsys, monkeypatch):
     monkeypatch.chdir(tmp_path)
     for run, flags in {"a": ["--self-play"], "b": ["--groups", "teams"]}.items():

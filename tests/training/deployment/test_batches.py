@@ -112,6 +112,7 @@ def test_a_batch_that_does_not_fit_is_refused(call, text):
 
 
 @pytest.mark.parametrize(("kind", "memory"), [(PPO, "lstm"), (SAC, "transformer")])
+@pytest.mark.slow
 def test_plain_torch_runs_an_exported_policy_with_memory_masks_and_own_code(kind, memory, tmp_path):
     agent, seen = rich_agent(kind, memory), observations(6)
     alfcore.export(agent, tmp_path / "policy.pt2")

@@ -19,6 +19,8 @@ from tests.training.distributed.worlds import (
     replayed,
 )
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture(scope="module", autouse=True)
 def _one_ray():

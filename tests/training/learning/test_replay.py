@@ -142,6 +142,7 @@ HINDSIGHT = Hindsight(BitFlip.compute_reward, BitFlip.compute_terminated)
         ),
     ],
 )
+@pytest.mark.slow
 def test_with_a_ring_that_has_wrapped_a_resumed_run_is_the_same_run(
     source, env_options, make, compile, tmp_path
 ):

@@ -54,6 +54,7 @@ def quietly_resumed(run_dir, *arguments, **options):
         pytest.param("alfcore/Pendulum", None, {}, True, marks=SLOW_TO_COMPILE),
     ],
 )
+@pytest.mark.slow
 def test_resumed_in_a_new_process_it_is_the_same_run(
     source, memory, env_options, compile, tmp_path
 ):
@@ -285,6 +286,7 @@ def _train_until_killed(run_dir, saving, slow):
     trained(Drift, steps=1500, run_dir=run_dir, resume="auto", checkpoint_every=1, log_every=40)
 
 
+@pytest.mark.slow
 def test_killed_at_twenty_random_moments_it_is_still_the_same_run(tmp_path):
     whole = trained(Drift, steps=1500, run_dir=tmp_path / "whole", log_every=40)
     context, chance, during_save = multiprocessing.get_context("fork"), random.Random(0), 0
@@ -305,6 +307,7 @@ def test_killed_at_twenty_random_moments_it_is_still_the_same_run(tmp_path):
 
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
+@pytest.mark.slow
 def test_a_signal_to_the_whole_job_saves_first_and_the_lock_goes_with_it(number, tmp_path):
     flags = f"train ppo CartPole-v1 --steps 1e9 --compile false --workers 2 --log-every 50 {SMALL}"
     process = start("-m", "alfcore", *flags.split(), "--run-dir", tmp_path, start_new_session=True)
