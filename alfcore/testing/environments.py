@@ -17,6 +17,7 @@ from alfcore.environments.blueprint import exists_already
 from alfcore.environments.gym.snapshots import is_replayable, plain_attributes, restore, snapshot
 from alfcore.seeding import seeded
 from alfcore.specs import validate
+from alfcore.specs.agents import kinds_in
 from alfcore.specs.values import clipped_zeros
 from alfcore.steps import TimeStep
 from alfcore.storage import Stateful, files
@@ -48,8 +49,8 @@ def check_environment(env: Any, steps: int = 200, **options: Any) -> None:
         require_same(
             list(_play(made, steps)),
             played,
-            "With the same seed and actions the steps differ. Call super().reset(seed=seed), draw "
-            "from self.np_random, and let reset clear all state. Step",
+            f"With the same seed and actions the steps differ. {_how_to_seed(made)}, and let reset "
+            "clear all state. Step",
         )
         _check_state_dict(made, steps)
         if made.remake:
@@ -61,6 +62,12 @@ def check_environment(env: Any, steps: int = 200, **options: Any) -> None:
         for inner in getattr(getattr(made, "_driver", None), "envs", [])[:1]:
             _check_raw_steps(inner, made)
             _warn_of_unsaved_attributes(inner.unwrapped, made, steps)
+
+
+def _how_to_seed(env: AlfEnvironment) -> str:
+    if kinds_in(env.observation_spec()):
+        return "In reset, make a generator from the seed if one is given. Draw from it alone"
+    return "Call super().reset(seed=seed), draw from self.np_random"
 
 
 def _play(

@@ -5,6 +5,8 @@ import shutil
 
 import pytest
 
+import alfcore
+from alfcore.algorithms import MAPPO
 from alfcore.cli import main
 from alfcore.experiments import compare
 from tests.processes import ROOT
@@ -117,3 +119,14 @@ def test_neither_a_value_before_a_nan_nor_a_loss_is_a_score(case, text, tmp_path
     fake(tmp_path / "a", 0, **case)
     with pytest.raises(ValueError, match=text):
         compare([tmp_path])
+
+
+def test_independent_learners_go_by_their_algorithm_however_they_were_built(tmp_path):
+    """The command saves all of a learner's options, and Python only those that it was given."""
+    env = alfcore.make_env("alfcore/Harvest", 8)
+    for name, seed, options in [("python", 1, {}), ("other", 0, {"gamma": 0.5})]:
+        agent = MAPPO(env.observation_spec(), env.action_spec(), seed=seed, **options)
+        alfcore.train(agent, env, 500, seed=seed, run_dir=tmp_path / name, progress=False)
+    main(f"train mappo alfcore/Harvest --steps 500 --run-dir {tmp_path}/command".split())
+    runs = {group.label: len(group.run_dirs) for group in compare([tmp_path]).groups}
+    assert runs == {"MAPPO, gamma=0.99": 2, "MAPPO, gamma=0.5": 1}

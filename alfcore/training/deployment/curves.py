@@ -13,7 +13,7 @@ import numpy as np
 from alfcore.options import suggest
 from alfcore.storage import files
 from alfcore.training.reporting import read_metrics
-from alfcore.training.saving.config import entries
+from alfcore.training.saving.config import as_its_learner, entries
 from alfcore.training.saving.directory import RunDirectory
 
 Setup = tuple[tuple[str, str], ...]
@@ -48,7 +48,7 @@ class SavedCurves:
             raise FileNotFoundError(f"There is no run in {self.name!r}.")
         try:
             text = files.read_at_most(directory.config, files.MAX_HEADER_BYTES)
-            config = dict(entries(json.loads(text)))
+            config = dict(entries(as_its_learner(json.loads(text))))
             self.algorithm, total = config["algorithm"].rpartition(":")[2], int(config["run.steps"])
         except (ValueError, KeyError, TypeError, RecursionError) as error:
             raise ValueError(f"{directory.config} is no config of a run: {error!r}") from None

@@ -14,8 +14,9 @@ from typing import Any
 import gymnasium
 import torch
 
-from alfcore.algorithms import Algorithm
+from alfcore.algorithms import Algorithm, MultiAgent
 from alfcore.algorithms.base.defaults import FIRST_EDITION, defaults_in
+from alfcore.algorithms.naming import built_in
 from alfcore.data import Dataset
 from alfcore.environments import AlfEnvironment
 from alfcore.environments.blueprint import map_sources, merge_kwargs
@@ -109,10 +110,25 @@ def assigned_options(algorithm: Algorithm) -> dict[str, Any]:
 
 def with_later_options(saved: Config, algorithm: Algorithm) -> Config:
     """A saved config with the options that came after it, set to give the old behaviour."""
-    defaults = {name: option.default for name, option in options_of(type(algorithm)).items()}
-    defaults |= defaults_in(edition_of(saved), type(algorithm))
-    options = describe(defaults) | without_omitted(saved["options"], type(algorithm))
-    return saved | {"options": options}
+    kind = type(algorithm)
+    return saved | {"options": _defaults(saved, kind) | without_omitted(saved["options"], kind)}
+
+
+def as_its_learner(saved: Config) -> Config:
+    """A `MultiAgent`'s config as that of the algorithm which the user named. Others stay."""
+    if saved["algorithm"] != describe(MultiAgent):
+        return saved
+    options = dict(saved["options"])
+    learner, given = options.pop("learner"), options.pop("learner_options") or {}
+    ours = (kind for name, kind in built_in().items() if learner in (name, describe(kind)))
+    if kind := next(ours, None):
+        learner, given = describe(kind), _defaults(saved, kind) | given
+    return saved | {"algorithm": learner, "options": given | options}
+
+
+def _defaults(saved: Config, kind: type[Algorithm]) -> dict[str, Any]:
+    present = {name: option.default for name, option in options_of(kind).items()}
+    return dict(describe(present | defaults_in(edition_of(saved), kind)))
 
 
 def without_omitted(options: dict[str, Any], kind: type[Algorithm]) -> dict[str, Any]:

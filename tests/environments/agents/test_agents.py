@@ -172,3 +172,13 @@ def test_an_agent_that_was_not_announced_is_named():
 
     with pytest.raises(ValueError, match="'worker_1' is in env.agents, but not in possible_agents"):
         play()
+
+
+def test_the_check_says_how_to_seed_several_agents():
+    def unseeded():
+        env = simple_spread_v4.parallel_env()
+        env.reset = lambda seed=None, options=None, reset=env.reset: reset()
+        return env
+
+    with pytest.raises(AssertionError, match="make a generator from the seed"):
+        testing.check_environment(unseeded, steps=5)
