@@ -54,7 +54,7 @@ class EpisodeWriter:
     def add(self, episode: Episode | Mapping[str, Any], annotations: Nest = None) -> None:
         try:
             episode = _as_episode(episode)
-            rows, flags = self._checker.rows(episode), ending(episode)
+            rows, flags = self._checker.rows(episode, len(self.table)), ending(episode)
             if episode.metadata:
                 self.notes[self._rows] = files.loads(files.dumps(dict(episode.metadata)))
             self._columns.append(rows | {"annotations": annotations or {}})

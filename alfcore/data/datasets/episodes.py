@@ -54,7 +54,7 @@ class Checker:
         self._no_action = nest.tensor_to_array(clipped_zeros(action_spec, 1))
         self._has_outliers: set[str] = set()
 
-    def rows(self, episode: Episode) -> dict[str, Nest]:
+    def rows(self, episode: Episode, number: int) -> dict[str, Nest]:
         require_depth(episode.infos, "its info", parts=_entries)
         rewards = _numbers(episode.rewards, "rewards")
         if not rewards.ndim or not len(rewards):
@@ -66,7 +66,8 @@ class Checker:
         done = _fitted(episode.actions, self._action_spec, "actions", steps, 0)
         self._require_legal(seen, done)
         self._warn_of_units(done)
-        self._warn_of_outliers(seen)
+        self._warn_of_outliers({"observations": seen}, self._observation_spec, number)
+        self._warn_of_outliers({"actions": done}, self._action_spec, number)
         actions = nest.map_structure(
             lambda leaf, last: np.concatenate([leaf, last.astype(leaf.dtype)]),
             done,
@@ -83,12 +84,13 @@ class Checker:
                 center, radius = spec.center_and_radius()
                 if np.mean(np.abs(leaf - center) > 5 * radius) > 0.25:
                     message = f"Many {path} lie far outside {spec}, and training clips them."
+                    self._has_outliers.add(path)
                     warnings.warn(f"{message} Are they in other units?", stacklevel=1)
 
-    def _warn_of_outliers(self, observations: Nest) -> None:
+    def _warn_of_outliers(self, named: dict[str, Nest], specs: Nest, episode: int) -> None:
         """A few markers for a missing value, such as -9999, are enough to ruin the normaliser."""
-        named = nest.flatten_with_path({"observations": observations})
-        for (path, leaf), spec in zip(named, nest.flatten(self._observation_spec), strict=True):
+        leaves = nest.flatten_with_path(named), nest.flatten(specs)
+        for (path, leaf), spec in zip(*leaves, strict=True):
             is_bounded = spec.is_continuous and isinstance(spec, BoundedTensorSpec)
             if is_bounded and path not in self._has_outliers:
                 low, high = spec.minimum.astype(float), spec.maximum.astype(float)
@@ -96,9 +98,11 @@ class Checker:
                 is_far = (margin > 0) & ((leaf < low - margin) | (leaf > high + margin))
                 if is_far.any():
                     self._has_outliers.add(path)
+                    step, *element = place = np.argwhere(is_far)[0].tolist()
                     warnings.warn(
-                        f"{path} holds {leaf[is_far][0]:g}, far outside {spec}. If that marks a "
-                        "missing value, replace it, or end the episode before it.",
+                        f"{path}{element or ''} holds {leaf[tuple(place)]:g} at step {step} of "
+                        f"episode {episode}, far outside {spec}. If that marks missing values, "
+                        "replace all of them, or end the episodes before them.",
                         stacklevel=1,
                     )
 

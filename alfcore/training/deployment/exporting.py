@@ -62,6 +62,7 @@ def export(
         metadata["action_repeat"] = str(action_repeat)
         warnings.warn(f"Hold each action for {action_repeat} steps, as the run did.", stacklevel=1)
     policy, path = FlatPolicy(copy.deepcopy(source).cpu()).eval(), Path(out)
+    policy.requires_grad_(False)  # or the outputs would need a detach
     with torch.no_grad(), warnings.catch_warnings(action="ignore"):  # torch's, of its internals
         policy.prune()
         contents = (to_pt2 if path.suffix.lower() == ".pt2" else to_onnx)(policy, metadata)

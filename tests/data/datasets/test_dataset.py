@@ -252,4 +252,10 @@ def test_a_marker_for_a_missing_observation_gets_one_warning(recwarn):
     episodes = [Episode(np.array([row, row], float), np.zeros(1), np.zeros(1)) for row in rows]
     Dataset.from_episodes(episodes, spec, TensorSpec(()))
     [warning] = recwarn
-    assert "observations holds -9999, far outside" in str(warning.message)
+    assert "observations[0] holds -9999 at step 0 of episode 1," in str(warning.message)
+
+
+def test_so_does_one_for_a_missing_action_which_clipping_would_hide():
+    episode = Episode(np.zeros(6), np.array([1, 1, 1, -9999, 1.0]), np.zeros(5))
+    with pytest.warns(UserWarning, match="actions holds -9999 at step 3 of episode 0"):
+        Dataset.from_episodes([episode], TensorSpec(()), BoundedTensorSpec((), torch.float32, 0, 9))

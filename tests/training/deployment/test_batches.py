@@ -33,7 +33,7 @@ for seen in json.load(sys.stdin):
     inputs |= {name: torch.tensor([value]).to(inputs[name]) for name, value in seen.items()}
     outputs = policy(inputs)
     inputs |= {name[5:]: value for name, value in outputs.items() if name.startswith("next_")}
-    actions.append([*outputs["action.gas"][0].tolist(), outputs["action.gear"].item()])
+    actions.append([*outputs["action.gas"][0].numpy().tolist(), outputs["action.gear"].item()])
 print(json.dumps(actions))
 """
 
