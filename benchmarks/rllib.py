@@ -13,13 +13,13 @@ from alfcore.algorithms import PPO
 from alfcore.training.distributed.cluster import connected
 from benchmarks.actors import Waiting, timed
 
-NUM_ENVS, UNROLL_LENGTH, EPOCHS, MINIBATCHES = 8, 128, 4, 4
+NUM_ENVS, UNROLL_LENGTH, EPOCHS, MINIBATCH = 8, 128, 4, 256
 BATCH = NUM_ENVS * UNROLL_LENGTH
 
 
 def ours(wrappers: list, actors: int, steps: int) -> float:
     env = alfcore.make_env("CartPole-v1", NUM_ENVS, 0, wrappers=wrappers)
-    kind = partial(PPO, unroll_length=UNROLL_LENGTH, epochs=EPOCHS, minibatches=MINIBATCHES)
+    kind = partial(PPO, unroll_length=UNROLL_LENGTH, epochs=EPOCHS, batch_size=MINIBATCH)
     return timed(kind, env, steps, actors=actors)[0]
 
 
@@ -31,7 +31,7 @@ def theirs(wrappers: list, actors: int, steps: int) -> float:
         return env
 
     runners = {"num_env_runners": actors, "num_envs_per_env_runner": NUM_ENVS // actors}
-    sizes = {"train_batch_size_per_learner": BATCH, "minibatch_size": BATCH // MINIBATCHES}
+    sizes = {"train_batch_size_per_learner": BATCH, "minibatch_size": MINIBATCH}
     networks = DefaultModelConfig(fcnet_hiddens=[64, 64], vf_share_layers=False)
     with connected(None):
         register_env("cartpole", make)
