@@ -91,12 +91,22 @@ def written_by(node: torch.fx.Node) -> list[torch.fx.Node]:
 @contextmanager
 def _tracing_flags() -> Iterator[None]:
     """Turn off what reads a tensor's value: optimizers' step counts, distributions' checks."""
-    before = torch.compiler._is_compiling_flag, Distribution._validate_args
-    torch.compiler._is_compiling_flag, Distribution._validate_args = True, False
+    session = getattr(torch.compiler, "_compile_session_context", _compile_session_of_torch_2_11)
+    before, Distribution._validate_args = Distribution._validate_args, False
+    try:
+        with session():
+            yield
+    finally:
+        Distribution._validate_args = before
+
+
+@contextmanager
+def _compile_session_of_torch_2_11() -> Iterator[None]:
+    before, torch.compiler._is_compiling_flag = torch.compiler._is_compiling_flag, True
     try:
         yield
     finally:
-        torch.compiler._is_compiling_flag, Distribution._validate_args = before
+        torch.compiler._is_compiling_flag = before
 
 
 class _TraceableForms(TorchFunctionMode):

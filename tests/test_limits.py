@@ -44,7 +44,7 @@ def test_what_holds_itself_is_refused():
 
 
 def test_a_spec_that_would_exhaust_the_parser_is_refused():
-    with pytest.raises(ValueError, match="levels deep|recursion"):
+    with pytest.raises(ValueError, match=r"levels deep|RecursionError"):
         spec_from_json('{"version": 1, "spec": ' + "[" * 100_000)
 
 

@@ -84,7 +84,7 @@ def test_help_shows_every_option_with_its_text(kind):
 
 def test_help_has_the_defaults_and_leaves_out_the_methods_of_torch():
     text = pydoc.render_doc(SAC, renderer=pydoc.plaintext)
-    assert "temperature=0.2, learn_temperature=True" in text
+    assert "temperature=0.2, learn_temperature=True" in " ".join(text.replace("|", "").split())
     assert "train_step(" in text
     assert "register_forward_hook(" not in text
     assert "register_forward_hook" in dir(SAC(TensorSpec(1), BoundedTensorSpec(1)))

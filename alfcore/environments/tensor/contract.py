@@ -41,7 +41,9 @@ def is_simulator(env: Any) -> bool:
     """Whether `env` is a batch that speaks tensors, and resets its rows inside `step`."""
     if not is_batch(env):
         return False
-    mode = (attribute(env, "metadata") or {}).get("autoreset_mode")
+    metadata = attribute(env, "metadata") or {}
+    # Gymnasium 1.1's vector environments write their own mode into the default of all.
+    mode = None if metadata is gymnasium.Env.metadata else metadata.get("autoreset_mode")
     restarts = mode in (AutoresetMode.SAME_STEP, AutoresetMode.SAME_STEP.value) or (
         mode is None and any(attribute(env, flag) for flag in ("is_vector_env", "auto_reset"))
     )

@@ -103,9 +103,11 @@ def test_a_failing_worker_is_an_error_that_says_where(factory, message):
 
 
 def test_ctrl_c_during_a_step_ends_the_workers():
+    main_process = os.getpid()  # which is not the parent of a fork server's workers
+
     def interrupt():
         os.kill(os.getpid(), signal.SIGINT)  # a terminal sends it to the whole group
-        os.kill(os.getppid(), signal.SIGINT)
+        os.kill(main_process, signal.SIGINT)
         time.sleep(600)
 
     env = make_env(at_step_3(interrupt), workers=1)
