@@ -98,9 +98,9 @@ class Checker:
                 is_far = (margin > 0) & ((leaf < low - margin) | (leaf > high + margin))
                 if is_far.any():
                     self._has_outliers.add(path)
-                    step, *element = place = np.argwhere(is_far)[0].tolist()
+                    step, *element = np.argwhere(is_far)[0].tolist()
                     warnings.warn(
-                        f"{path}{element or ''} holds {leaf[tuple(place)]:g} at step {step} of "
+                        f"{path}{element or ''} holds {leaf[is_far][0]:g} at step {step} of "
                         f"episode {episode}, far outside {spec}. If that marks missing values, "
                         "replace all of them, or end the episodes before them.",
                         stacklevel=1,

@@ -252,7 +252,7 @@ def test_a_marker_for_a_missing_observation_gets_one_warning(recwarn):
     episodes = [Episode(np.array([row, row], float), np.zeros(1), np.zeros(1)) for row in rows]
     Dataset.from_episodes(episodes, spec, TensorSpec(()))
     [warning] = recwarn
-    assert "observations[0] holds -9999 at step 0 of episode 1," in str(warning.message)
+    assert "observations[0] holds -9999 at step 0 of episode 1, far outside" in str(warning.message)
 
 
 def test_so_does_one_for_a_missing_action_which_clipping_would_hide():

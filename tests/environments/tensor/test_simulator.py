@@ -261,3 +261,9 @@ def test_many_rows_get_a_short_unroll_by_default(rows, given, length):
     env = alfcore.make_env(Clock([200] * rows, [True] * rows))
     agent = build(PPO, env, unroll_length=given, epochs=1, batch_size=8192)
     assert train(agent, env, 1).steps == rows * length
+
+
+def test_a_mode_in_the_metadata_that_all_environments_share_is_not_its_own(monkeypatch):
+    """Building a vector environment puts one there, in Gymnasium 1.1."""
+    monkeypatch.setitem(gymnasium.Env.metadata, "autoreset_mode", AutoresetMode.NEXT_STEP)
+    assert isinstance(alfcore.make_env(AsEnv()), TensorSimulator)

@@ -30,12 +30,8 @@ def addresses(processes):
     return {getattr(host, "ipv4_mapped", None) or host for host in hosts}
 
 
-def is_agent_of_ray(process):
-    return "agent" in " ".join(process.cmdline()).partition(" --")[0].lower()
-
-
 def assert_ended(processes):
-    _, alive = psutil.wait_procs(processes, timeout=60)
+    _, alive = psutil.wait_procs(processes, timeout=120)  # after a kill, Ray's agents linger
     assert [process for process in alive if process.status() != psutil.STATUS_ZOMBIE] == []
 
 
@@ -73,13 +69,8 @@ def test_a_run_with_actors_outlasts_ctrl_c_and_a_kill(tmp_path):
         records = tmp_path / "cut" / "metrics.jsonl"
         wait_for(lambda: records.exists() and records.read_text().count("\n") > steps / 16, process)
         children = psutil.Process(process.pid).children(recursive=True)
-        agents = [child for child in children if is_agent_of_ray(child)]
         send(process)
         finish(process, status)
-        if status == -signal.SIGKILL:  # they would end by themselves, but only after a minute
-            for agent in agents:
-                with contextlib.suppress(psutil.NoSuchProcess):
-                    agent.kill()
         assert_ended(children)
 
     # A terminal sends Ctrl-C to the whole group of processes.
