@@ -1,4 +1,4 @@
-"""How long a rollout is, and whether to compile. Both go by the planned work, never by a clock."""
+"""How long a rollout and a horizon are, and whether to compile. None of it goes by a clock."""
 
 from collections.abc import Sequence
 from typing import TypeGuard
@@ -24,6 +24,12 @@ _SAVED_RECURRING = 0.0003
 # With thousands of rows, the usual length would leave a run only a few iterations.
 _SIMULATOR_LENGTH, _SIMULATOR_STEPS = 24, 16_384
 _ACTOR_LENGTH = 8
+_LOWEST_GAMMA = 0.95
+
+
+def gamma_for(time_limit: int) -> float:
+    """A discount that looks as far ahead as an episode lasts, but at least 20 steps."""
+    return round(max(1 - 1 / time_limit, _LOWEST_GAMMA), 3)
 
 
 def unroll_length(sources: Sequence[Source], num_envs: int, is_simulator: bool = False) -> int:

@@ -26,6 +26,7 @@ from alfcore.environments.suites.goals import is_goal_env
 from alfcore.networks import MLP, PatchEncoder, Spherical
 from alfcore.training.checks import has_privileged_group
 from alfcore.training.choosing.task import Task
+from alfcore.training.planning import gamma_for
 
 _FEW_STEPS, _MANY_STEPS = 50_000, 1_000_000
 """Below the first, replay is worth its cost for any task. Above the second, rollouts are enough."""
@@ -109,7 +110,7 @@ def _for_every_algorithm(task: Task) -> dict[str, Any]:
     limit = task.env and task.env.time_limit
     options: dict[str, Any] = {}
     if limit and limit < 100:
-        options["gamma"] = round(max(1 - 1 / limit, 0.95), 3)
+        options["gamma"] = gamma_for(limit)
     if has_privileged_group(task.env):
         options["critic_only"] = ("critic",)
     return options

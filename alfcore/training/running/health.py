@@ -3,21 +3,25 @@
 import math
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from alfcore import nest
-from alfcore.algorithms import Agent
+from alfcore.algorithms import ActorCritic, Agent, Algorithm
+from alfcore.environments import AlfEnvironment
 from alfcore.networks.inputs.encoders import leaf_kind
 from alfcore.networks.inputs.normalizers import ImageNormalizer
-from alfcore.specs import BoundedTensorSpec
+from alfcore.specs import Agents, BoundedTensorSpec
 from alfcore.specs.agents import AGENTS, kinds_in
 from alfcore.specs.masks import is_for_networks
 from alfcore.specs.padded import Padding
 from alfcore.steps import Experience
 from alfcore.training.episodes import EpisodeSummary
 from alfcore.training.learning.learner import Learner
+from alfcore.training.planning import gamma_for
+from alfcore.training.running.setback import find_setback
 
 _EVIDENCE = 10_000
 """The steps for which something must hold before it counts as a symptom."""
@@ -36,6 +40,8 @@ _SHARE_AT_LIMITS = 0.5
 """Of a categorical critic's targets, more than this share must not be on its two end atoms."""
 _DIVERGENCE = 10.0
 """How many times the largest possible return a mean value may be."""
+_SHARE_BEYOND_THE_END = 0.75
+"""Of a first step's discounted future, no more than this share should lie beyond its episode."""
 
 
 class HealthWarning(UserWarning):
@@ -45,11 +51,14 @@ class HealthWarning(UserWarning):
 class Health:
     """Watches a run for the usual symptoms, and warns of each once. It changes nothing."""
 
-    def __init__(self, learner: Learner) -> None:
+    def __init__(self, learner: Learner, env: AlfEnvironment | None) -> None:
         self._learner, self._algorithm = learner, learner.algorithm
+        self._has_opponents = bool(env and _has_opponents(env))
+        self._reward_parts = env.reward_spec().numel if env else 1
         self._reported: set[str] = set()
         self._steps = self._steps_of_each = self._episodes = 0
         self._lengths: set[int] = set()
+        self._has_terminated = False
         self._lowest_reward, self._highest_reward = math.inf, -math.inf
         specs = {"observation": self._algorithm.observation_spec}
         self._padding, paths = Padding(specs), [path for path, _ in nest.flatten_with_path(specs)]
@@ -79,8 +88,8 @@ class Health:
         self._read()
         return [message for _, message in self._huge_values()]
 
-    def check(self, record: Mapping[str, float], is_finished: bool) -> None:
-        """Warn of each symptom that is new, given the run's latest record."""
+    def check(self, history: Sequence[Mapping[str, float]], is_finished: bool) -> None:
+        """Warn of each symptom that is new, given the run's records."""
         self._read()
         symptoms = [
             *self._no_update(is_finished),
@@ -89,8 +98,10 @@ class Health:
             *self._constant_observations(),
             *self._huge_values(),
             *self._actions_at_bounds(),
-            *self._diverging_values(record),
-            *self._clipped_values(record),
+            *self._long_horizon(),
+            *self._diverging_values(history[-1]),
+            *self._clipped_values(history[-1]),
+            *(self._setback(history) if is_finished else ()),
         ]
         for name, message in symptoms:
             if name not in self._reported:
@@ -117,6 +128,8 @@ class Health:
             lowest, highest = map(float, rewards.aminmax())
             self._lowest_reward = min(self._lowest_reward, lowest)
             self._highest_reward = max(self._highest_reward, highest)
+        discounts = _joined([each.time_step.discount for each in rollouts])
+        self._has_terminated |= bool((discounts[1:][valid[:-1]] == 0).any())
         self._steps += len(rewards)
         self._steps_of_each += len(valid) - len(rollouts)
 
@@ -187,7 +200,7 @@ class Health:
     def _huge_values(self) -> Iterator[tuple[str, str]]:
         for path, largest in self._largest.items():
             is_image = leaf_kind(self._observation_specs[path]) == "image"
-            if self._algorithm.options.get("normalize_observations") is False:
+            if False in self._values_of("normalize_observations"):
                 limit, remedy = _LARGEST_RAW, "Leave normalize_observations on, or scale it"
             elif is_image and not self._standardizes_images():
                 limit = _LARGEST_RAW
@@ -229,15 +242,30 @@ class Health:
             )
             yield "bounds", message
 
-    def _diverging_values(self, record: Mapping[str, float]) -> Iterator[tuple[str, str]]:
-        gamma = self._algorithm.options.get("gamma")
-        if not (isinstance(gamma, float) and gamma < 1 and self._steps):
+    def _long_horizon(self) -> Iterator[tuple[str, str]]:
+        """An on-policy critic bootstraps from the last observations, but never trains on them."""
+        if self._has_terminated or self._steps < _EVIDENCE or self._episodes < _FEWEST_EPISODES:
             return
-        if not self._learns_from_these_rewards() or self._algorithm.options.get("reward_weights"):
+        gammas = [each.gamma for each in self._algorithm.modules() if isinstance(each, ActorCritic)]
+        gamma, length = max(gammas, default=0.0), max(self._lengths)
+        if gamma > gamma_for(length) and gamma**length > _SHARE_BEYOND_THE_END:
+            message = (
+                f"Every episode has been cut off within {length} steps. With gamma={gamma:g}, "
+                f"{gamma**length:.0%} of the discounted future lies beyond that, where the critic "
+                f"can only guess. Set gamma={gamma_for(length):g}, or, if the task truly ends "
+                "there, let step() set terminated in place of truncated."
+            )
+            yield "horizon", message
+
+    def _diverging_values(self, record: Mapping[str, float]) -> Iterator[tuple[str, str]]:
+        gamma = max((x for x in self._values_of("gamma") if isinstance(x, float)), default=1.0)
+        if not (gamma < 1 and self._steps):
+            return
+        if not self._learns_from_these_rewards() or any(self._values_of("reward_weights")):
             return
         # The 1 leaves room for an entropy bonus and for values that have yet to be trained.
         largest_reward = self._largest_reward
-        limit = (largest_reward + 1) / (1 - gamma)
+        limit = (self._reward_parts * largest_reward + 1) / (1 - gamma)
         for name, value in record.items():
             is_value = name.startswith("train/") and name.endswith("/value") and "loss/" not in name
             if is_value and abs(value) > _DIVERGENCE * limit:
@@ -261,6 +289,24 @@ class Health:
                 )
                 yield "limits", message
 
+    def _setback(self, history: Sequence[Mapping[str, float]]) -> Iterator[tuple[str, str]]:
+        if self._has_opponents or self._algorithm.ignores_rewards:
+            return
+        if setback := find_setback(history):
+            message = (
+                f"The return has fallen from {setback.best:.4g}, near step {setback.steps:,}, to "
+                f'{setback.last:.4g}. With a run_dir, checkpoint="best" has the earlier policy. To '
+                "keep it from falling, lower learning_rate or gamma."
+            )
+            yield "setback", message
+
+    def _values_of(self, option: str) -> list[Any]:
+        """The algorithm's own, or else those of the algorithms that it holds, such as learners."""
+        if option in self._algorithm.options:
+            return [self._algorithm.options[option]]
+        held = (each for each in self._algorithm.modules() if isinstance(each, Algorithm))
+        return [each.options[option] for each in held if option in each.options]
+
     @property
     def _largest_reward(self) -> float:
         return max(-self._lowest_reward, self._highest_reward)
@@ -278,6 +324,11 @@ class Health:
         )
         has_data = self._learner.data is not None
         return not (algorithm.ignores_rewards or has_own or relabels or has_data)
+
+
+def _has_opponents(env: AlfEnvironment) -> bool:
+    """Against those, a return can fall because they have learned."""
+    return env.players == 2 or len(Agents(env.observation_spec(), env.action_spec()).teams) > 1
 
 
 def _joined(parts: Sequence[Tensor]) -> Tensor:

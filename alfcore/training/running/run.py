@@ -58,7 +58,7 @@ class Run:
             else planning.unroll_length(learner.sources, num_envs, is_simulator)
         )
         self._offline_length = planning.unroll_length(learner.sources, 1)
-        self._health = Health(learner)
+        self._health = Health(learner, collector.env if collector else None)
         self._start, self._episode_count = time.perf_counter(), 0
         # What has happened since the last record.
         self._episodes: list[EpisodeSummary] = []
@@ -158,7 +158,7 @@ class Run:
         record |= {f"train/{name}": value for name, value in means(self._results).items()}
         self.history.append(record)
         if not self.rank:
-            self._health.check(record, is_finished=self.steps >= self.total_steps)
+            self._health.check(self.history, is_finished=self.steps >= self.total_steps)
         self._episodes, self._results, self._work = [], [], dict.fromkeys(self._work, 0)
 
     def state_dict(self) -> dict[str, Any]:

@@ -8,10 +8,11 @@ from gymnasium import spaces
 
 import alfcore
 from alfcore import AlgStep
-from alfcore.algorithms import A2C, DQN, MonteCarloQ
+from alfcore.algorithms import A2C, DQN, MAPPO, Agent, MonteCarloQ
 from alfcore.networks import CategoricalValue
 from alfcore.training import HealthWarning
 from alfcore.training.running import health
+from alfcore.training.running.setback import find_setback
 from tests.toys import Counter, build
 
 
@@ -20,8 +21,8 @@ class Task(Counter):
 
     observation_space = spaces.Dict(count=spaces.Box(0, np.inf, (1,)), noise=spaces.Box(-9, 9))
 
-    def __init__(self, length=4, noise=None, reward=None, scale=1, continuous=False):
-        super().__init__(length)
+    def __init__(self, length=4, noise=None, reward=None, scale=1, continuous=False, cut=False):
+        super().__init__(length, terminated=not cut, truncated=cut)
         self.noise, self.reward, self.scale = noise, reward, scale
         if continuous:
             self.action_space = spaces.Box(1, 5, (2,))
@@ -52,14 +53,31 @@ class Deluded(DQN):
         self.critic.values.members[0][-1].bias.data += 5000
 
 
+DELUDED = partial(Deluded, warmup_steps=100)
+RAW = partial(A2C, normalize_observations=False)
+
+
+class Fading(Task):
+    """Its rewards rise from 0 to 1 over 100 steps, stay there for 100, and then drop to `end`."""
+
+    def __init__(self, end):
+        super().__init__()
+        self.end, self.age = end, 0
+
+    def step(self, action):
+        self.age += 1
+        self.reward = min(self.age / 100, 1.0) if self.age <= 200 else self.end
+        return super().step(action)
+
+
 @pytest.fixture(autouse=True)
 def impatient(monkeypatch):
     monkeypatch.setattr(health, "_EVIDENCE", 200)
     monkeypatch.setattr(health, "_LONGEST_EPISODE", 100)
 
 
-def symptoms(kind=A2C, steps=500, **task):
-    env = alfcore.make_env(Task, 4, seed=0, env_kwargs=task)
+def symptoms(kind=A2C, steps=500, source=Task, **task):
+    env = alfcore.make_env(source, 4, seed=0, env_kwargs=task)
     with warnings.catch_warnings(record=True, action="always") as caught:
         alfcore.train(build(kind, env), env, steps, compile=False, progress=False, log_every=50)
     return [str(warning.message) for warning in caught if warning.category is HealthWarning]
@@ -73,6 +91,9 @@ def symptoms(kind=A2C, steps=500, **task):
         {"kind": partial(Pushing, push=4.9), "continuous": True},
         {"scale": 1e4},
         {"reward": -1.0, "noise": 0.0, "steps": 100},
+        {"cut": True, "kind": partial(A2C, gamma=0.95)},
+        {"cut": True, "length": 30, "steps": 800},
+        {"source": Fading, "end": 0.6, "steps": 2000},
     ],
 )
 def test_a_healthy_or_short_run_is_quiet(case):
@@ -92,16 +113,47 @@ def test_a_healthy_or_short_run_is_quiet(case):
         ({"reward": 2e6, "steps": 100}, "A reward has reached a size of 2e+06"),
         ({"noise": 0.5}, "observation.noise has not changed"),
         ({"scale": 1e9}, "observation.count has reached a size of 4e+09"),
-        ({"kind": partial(A2C, normalize_observations=False), "scale": 500}, "a size of 2e+03"),
+        ({"kind": RAW, "scale": 500}, "a size of 2e+03"),
+        ({"kind": partial(Agent, controller=RAW), "scale": 500}, "a size of 2e+03"),
         ({"kind": Pushing, "continuous": True}, "100% of the actions are at their bounds"),
         ({"kind": partial(Pushing, push=-3), "continuous": True}, "at their bounds"),
-        ({"kind": partial(Deluded, warmup_steps=100)}, "The values diverge: train/value is 5e+03"),
+        ({"kind": DELUDED}, "The values diverge: train/value is 5e+03"),
+        ({"kind": partial(Agent, controller=DELUDED)}, "train/controller/value is 5e+03"),
+        ({"kind": DELUDED, "source": "alfcore/Harvest"}, "The values diverge"),
+        ({"cut": True}, "within 4 steps. With gamma=0.99, 96% of the discounted future"),
+        ({"cut": True, "length": 25, "steps": 600}, "Set gamma=0.96,"),
+        ({"source": Fading, "end": 0.25, "steps": 2000}, "has fallen from 4, near step"),
         ({"kind": NARROW_RANGE}, "of the critic's targets lie at an end of its range"),
     ],
 )
 def test_each_symptom_is_reported_once_with_its_figure(case, text):
     [message] = symptoms(**case)
     assert text in message
+
+
+def curve(returns):
+    return [{"steps": 10 * (i + 1), "episode/return": x} for i, x in enumerate(returns)]
+
+
+def test_a_setback_is_from_the_best_tenth_to_the_last():
+    returns = [*range(100), *[100] * 20, *range(100, 20, -1)]
+    assert find_setback(curve(returns)) == (100, 1200, 30.5)  # the mean of 40, ..., 21
+    assert find_setback(curve(returns[:160])) is None  # over half of the gain is left
+    assert find_setback(curve(returns[::11])) is None  # too few records to tell
+
+
+def test_noise_or_a_slight_fall_is_no_setback():
+    noise = np.random.default_rng(0).normal(size=(200, 50))
+    assert not any(find_setback(curve(returns)) for returns in noise)
+    assert find_setback(curve(np.linspace(500, 480, 100))) is None
+    assert find_setback(curve(np.linspace(500, 300, 100)))
+
+
+@pytest.mark.parametrize(("teams", "warns"), [(1, True), (2, False)])
+def test_a_return_may_fall_where_opponents_learn(monkeypatch, teams, warns):
+    monkeypatch.setattr(health, "find_setback", lambda _: find_setback(curve(range(99, 0, -1))))
+    found = symptoms(partial(MAPPO, epochs=1), 100, "alfcore/Harvest", teams=teams)
+    assert any("The return has fallen" in message for message in found) == warns
 
 
 class Prices(Counter):
