@@ -1,6 +1,8 @@
 import re
+from functools import partial
 
 import pytest
+import torch
 
 from alfcore import testing
 from alfcore.testing.contract import CHECKS
@@ -86,7 +88,10 @@ def test_a_cell_can_be_traced_and_runs_on_its_own_schedule(cell):
 @pytest.mark.compiles
 @pytest.mark.filterwarnings("error::alfcore.training.CompileWarning")
 def test_compiled_it_trains_as_it_does_eagerly(cell):
-    compiled, eager = (Subject(cell.make, *cell.specs).train(compile=c) for c in (True, False))
+    # A bias before a BatchNorm has only rounding errors as its gradient, which Adam would follow.
+    has_batch_norm = cell.algorithm in ("crossq", "xqc")
+    make = partial(cell.make, optimizer=torch.optim.SGD) if has_batch_norm else cell.make
+    compiled, eager = (Subject(make, *cell.specs).train(compile=c) for c in (True, False))
     assert any(compiled.compiled.values())  # a search and a line search are eager by design
     assert compiled.learner.updates > 3 or not compiled.learner.runners
     assert_same_weights(compiled, eager, 1e-3)

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from alfcore.networks.layers import Activation, activation_maker, mlp, run_layers
 from alfcore.networks.network import mode
-from alfcore.networks.spherical import Gain, OntoSphere, SphericalBlock, UnitLinear
+from alfcore.networks.spherical import AppendConstant, Gain, OntoSphere, SphericalBlock, UnitLinear
 from alfcore.options import Count, Named, check_fields
 
 # As in CrossQ and XQC. With torch's 0.1, acting would follow the noise of single batches.
@@ -55,6 +55,7 @@ class MLP(BuiltInBackbone):
         activation: By default it is the algorithm's.
         norm: "layer" for LayerNorm, or "batch" for BatchNorm, which also normalises the input.
         unit_weights: Keep each unit's incoming weights at length 1, with `UnitLinear` layers.
+            These have no bias, so without BatchNorm the input gets a constant feature.
 
     Examples:
         >>> [type(layer).__name__ for layer in MLP([32], norm="layer")(input_size=4)]
@@ -67,7 +68,12 @@ class MLP(BuiltInBackbone):
     def _layers(
         self, input_size: int, sizes: Sequence[int], activation: Activation, gain: float | None
     ) -> nn.Sequential:
-        layers = nn.Sequential(*([self._norm(input_size)] if self.norm == "batch" else []))
+        layers = nn.Sequential()
+        if self.norm == "batch":
+            layers.append(self._norm(input_size))
+        elif self.unit_weights and sizes:
+            layers.append(AppendConstant())
+            input_size += 1
         for inputs, outputs in itertools.pairwise([input_size, *sizes]):
             linear, nonlinearity = mlp(inputs, [outputs], activation, gain)
             linear = UnitLinear(inputs, outputs) if self.unit_weights else linear

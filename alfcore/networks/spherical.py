@@ -7,7 +7,6 @@ import torch
 from torch import Tensor, nn
 
 _CONSTANT_INPUT = 3.0
-"""Appended to an input before it is scaled to length 1, so that its size is not lost."""
 
 
 class UnitLinear(nn.Linear):
@@ -32,6 +31,17 @@ class UnitLinear(nn.Linear):
         self.weight.copy_(unit_length(self.weight))
 
 
+class AppendConstant(nn.Module):
+    """Adds one constant feature to an input, and so stands in for a bias.
+
+    Without it, normalising after layers that have no bias would lose the input's size: a policy
+    could not tell a small error from a large one, and would swing around its goal.
+    """
+
+    def forward(self, inputs: Tensor) -> Tensor:
+        return torch.cat([inputs, torch.full_like(inputs[..., :1], _CONSTANT_INPUT)], -1)
+
+
 class Gain(nn.Module):
     """A learned factor for each feature.
 
@@ -53,12 +63,12 @@ class OntoSphere(nn.Module):
 
     def __init__(self, input_size: int, width: int) -> None:
         super().__init__()
+        self.lift = AppendConstant()
         self.linear = UnitLinear(input_size + 1, width)
         self.gain = Gain(width, math.sqrt(2 / width))
 
     def forward(self, inputs: Tensor) -> Tensor:
-        lifted = torch.cat([inputs, torch.full_like(inputs[..., :1], _CONSTANT_INPUT)], -1)
-        return unit_length(self.gain(self.linear(unit_length(lifted))))
+        return unit_length(self.gain(self.linear(unit_length(self.lift(inputs)))))
 
 
 class SphericalBlock(nn.Module):

@@ -181,6 +181,14 @@ def test_a_spherical_backbone_keeps_features_at_length_one_but_tells_sizes_apart
     assert gain(features).square().mean().item() == pytest.approx(1)
 
 
+@pytest.mark.parametrize("norm", [None, "layer", "batch"])
+@pytest.mark.parametrize("unit_weights", [False, True])
+def test_an_mlp_tells_a_small_input_from_a_large_one(norm, unit_weights):
+    layers = MLP([16, 16], norm=norm, unit_weights=unit_weights)(input_size=2)
+    small, large = layers(torch.tensor([[0.1, 0.2], [1.0, 2.0], [-1.0, 0.0]]))[:2]
+    assert torch.cosine_similarity(small, large, 0) < 0.99
+
+
 def test_a_spherical_block_starts_a_share_of_the_way_to_its_layers_result():
     _, block, _, _ = Spherical([2, 2])(input_size=2)
     block.layers = nn.Linear(2, 2)
