@@ -92,9 +92,12 @@ def given_flags(arguments: Sequence[str]) -> list[str]:
 
 def read_value(name: str, value: Any, annotation: Any) -> Any:
     """An option's value from a file, in which text means what it does in a flag."""
-    if annotation == Sequence[_WRAPPER] and isinstance(value, list):
-        value = list(map(read_wrapper, value))
-    text_read = _read(value, annotation) if isinstance(value, str) else value
+    try:
+        if annotation == Sequence[_WRAPPER] and isinstance(value, list):
+            value = list(map(read_wrapper, value))
+        text_read = _read(value, annotation) if isinstance(value, str) else value
+    except ValueError as error:
+        raise ValueError(f"{name}: {error}") from None
     return check_option(name, text_read, annotation)
 
 

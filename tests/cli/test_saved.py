@@ -106,6 +106,7 @@ def test_flags_override_a_config_file_however_it_was_saved(data, tmp_path):
         ("gama = 0.9", "Did you mean 'gamma'"),
         ("[algoritm]\ngamma = 0.9", "Did you mean 'algorithm'"),
         ("steps = 1.5", "steps must be a whole number"),
+        ("backbone = 'mlp wide'", "backbone: Expected KEY=VALUE"),
         ("gamma = 0.9\n[algorithm]\ngamma = 0.8", "gamma is given twice"),
         ("\nmemory = lstm", "line 2"),
         ("# caf\xe9", "Line 1 is not UTF-8"),
