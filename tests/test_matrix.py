@@ -61,6 +61,7 @@ def test_the_support_table_is_up_to_date():
     covering([cell for cell in SUPPORTED if cell.observation not in PADDED and not cell.agents])
     + PADDED_SAMPLE
     + AGENTS_SAMPLE
+    + [Cell("mbmpo", "image", "discrete", False, None)]  # no fit improves its model of the noise
 )
 def test_a_cell_passes_the_checks(cell):
     testing.check_algorithm(cell.make, *cell.specs, skip=["learning", "schedule", "tracing"])

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-_CONSTANT_INPUT = 3.0
+_CONSTANT_INPUT = 3.0  # as in SimbaV2
 
 
 class UnitLinear(nn.Linear):
@@ -38,8 +38,12 @@ class AppendConstant(nn.Module):
     could not tell a small error from a large one, and would swing around its goal.
     """
 
+    def __init__(self, value: float = 1.0) -> None:
+        super().__init__()
+        self.value = value
+
     def forward(self, inputs: Tensor) -> Tensor:
-        return torch.cat([inputs, torch.full_like(inputs[..., :1], _CONSTANT_INPUT)], -1)
+        return torch.cat([inputs, torch.full_like(inputs[..., :1], self.value)], -1)
 
 
 class Gain(nn.Module):
@@ -63,7 +67,7 @@ class OntoSphere(nn.Module):
 
     def __init__(self, input_size: int, width: int) -> None:
         super().__init__()
-        self.lift = AppendConstant()
+        self.lift = AppendConstant(_CONSTANT_INPUT)
         self.linear = UnitLinear(input_size + 1, width)
         self.gain = Gain(width, math.sqrt(2 / width))
 

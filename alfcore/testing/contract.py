@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from alfcore import nest
 from alfcore.networks import mode
@@ -157,11 +158,17 @@ def _check_masks(subject: Subject) -> None:
 def _check_gradients(subject: Subject) -> None:
     named = {name: p for name, p in subject.algorithm.named_parameters() if p.requires_grad}
     before = {name: parameter.detach().clone() for name, parameter in named.items()}
-    with failing(f"{subject.name} does not train:"):
+    moved: set[str] = set()
+
+    def note_moves(*_: Any) -> None:
+        """By layer, as a bias before a BatchNorm rightly has a gradient of 0."""
+        moved.update(n.rpartition(".")[0] for n, p in named.items() if not p.equal(before[n]))
+
+    # After each step too: on noise, a fit that stops early rightly goes back to its first weights.
+    with failing(f"{subject.name} does not train:"), register_optimizer_step_post_hook(note_moves):
         run = subject.train(debug=True)
+    note_moves()
     require(run.learner.updates or not named, f"{subject.name} made no update in {STEPS} steps.")
-    # By layer, as a bias before a BatchNorm rightly has a gradient of 0.
-    moved = {n.rpartition(".")[0] for n, p in named.items() if not torch.equal(p, before[n])}
     idle = [name for name in named if name.rpartition(".")[0] not in moved]
     require(not idle, f"Training {subject.name} leaves {idle} as they were. Their gradient is 0.")
 
