@@ -36,7 +36,7 @@ def draw(results: dict[str, list[dict]], path: Path) -> None:
     names = [name for name in results if name in PUBLISHED]
     columns = 4 if len(names) % 4 == 0 else min(len(names), 5)
     rows = -(-len(names) // columns)
-    size = 3 * columns, 2.9 * rows + 0.4
+    size = 3 * max(columns, 3), 2.9 * rows + 0.4  # wide enough for the legend
     figure, panels = plt.subplots(rows, columns, figsize=size, squeeze=False, layout="constrained")
     legend = {}
     for panel, name in zip(panels.flat, names, strict=False):
