@@ -5,6 +5,7 @@ import pytest
 import torch
 
 from alfcore import testing
+from alfcore.networks.network import has_batch_norm
 from alfcore.testing.contract import CHECKS
 from alfcore.testing.subject import Subject
 from tests.matrix import ACTIONS, ALGORITHMS, CELLS, PADDED, PAGE, Cell, covering, page, richest
@@ -89,10 +90,11 @@ def test_a_cell_can_be_traced_and_runs_on_its_own_schedule(cell):
 @pytest.mark.compiles
 @pytest.mark.filterwarnings("error::alfcore.training.CompileWarning")
 def test_compiled_it_trains_as_it_does_eagerly(cell):
+    make, tolerance = cell.make, 1e-3
     # A bias before a BatchNorm has only rounding errors as its gradient, which Adam would follow.
-    has_batch_norm = cell.algorithm in ("crossq", "xqc")
-    make = partial(cell.make, optimizer=torch.optim.SGD) if has_batch_norm else cell.make
+    if has_batch_norm(Subject(make, *cell.specs).algorithm):
+        make, tolerance = partial(make, optimizer=torch.optim.SGD), 1e-5  # its steps are smaller
     compiled, eager = (Subject(make, *cell.specs).train(compile=c) for c in (True, False))
     assert any(compiled.compiled.values())  # a search and a line search are eager by design
     assert compiled.learner.updates > 3 or not compiled.learner.runners
-    assert_same_weights(compiled, eager, 1e-3)
+    assert_same_weights(compiled, eager, tolerance)

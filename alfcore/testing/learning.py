@@ -1,6 +1,5 @@
 """Whether an algorithm learns a probe."""
 
-import warnings
 from collections.abc import Callable
 from typing import Any
 
@@ -16,7 +15,7 @@ from alfcore.seeding import seeded
 from alfcore.testing.assertions import require
 from alfcore.testing.demonstrations import demonstrations, wants_data
 from alfcore.testing.probes import Probe
-from alfcore.training import HealthWarning, Run, train
+from alfcore.training import Run, train
 
 AlgorithmFactory = Callable[..., Algorithm]
 
@@ -65,9 +64,7 @@ def check_learns(
         if wants_data(algorithm):
             gamma = algorithm.gamma if isinstance(algorithm, HasGamma) else 0.99
             options["data"] = demonstrations(FunctionalBatch(probe, _ENVS, seed=2), 256, gamma)
-        with warnings.catch_warnings():  # a probe's episodes are short on purpose
-            warnings.filterwarnings("ignore", "Every episode has been cut off", HealthWarning)
-            train(algorithm, env, steps, compile=compile, **options)
+        train(algorithm, env, steps, compile=compile, **options)
     else:
         faults[0] = _fault(algorithm, probe)
     summary = (probe.__doc__ or "").partition("\n")[0]

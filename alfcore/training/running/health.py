@@ -53,6 +53,8 @@ class Health:
 
     def __init__(self, learner: Learner, env: AlfEnvironment | None) -> None:
         self._learner, self._algorithm = learner, learner.algorithm
+        self._algorithms = [x for x in self._algorithm.modules() if isinstance(x, Algorithm)]
+        """The algorithm and those that it holds, such as the learners of several agents."""
         self._has_opponents = bool(env and _has_opponents(env))
         self._reward_parts = env.reward_spec().numel if env else 1
         self._reported: set[str] = set()
@@ -128,8 +130,9 @@ class Health:
             lowest, highest = map(float, rewards.aminmax())
             self._lowest_reward = min(self._lowest_reward, lowest)
             self._highest_reward = max(self._highest_reward, highest)
-        discounts = _joined([each.time_step.discount for each in rollouts])
-        self._has_terminated |= bool((discounts[1:][valid[:-1]] == 0).any())
+        if not self._has_terminated:
+            discounts = _joined([each.time_step.discount for each in rollouts])
+            self._has_terminated = bool((discounts[1:][valid[:-1]] == 0).any())
         self._steps += len(rewards)
         self._steps_of_each += len(valid) - len(rollouts)
 
@@ -246,7 +249,7 @@ class Health:
         """An on-policy critic bootstraps from the last observations, but never trains on them."""
         if self._has_terminated or self._steps < _EVIDENCE or self._episodes < _FEWEST_EPISODES:
             return
-        gammas = [each.gamma for each in self._algorithm.modules() if isinstance(each, ActorCritic)]
+        gammas = [each.gamma for each in self._algorithms if isinstance(each, ActorCritic)]
         gamma, length = max(gammas, default=0.0), max(self._lengths)
         if gamma > gamma_for(length) and gamma**length > _SHARE_BEYOND_THE_END:
             message = (
@@ -301,11 +304,10 @@ class Health:
             yield "setback", message
 
     def _values_of(self, option: str) -> list[Any]:
-        """The algorithm's own, or else those of the algorithms that it holds, such as learners."""
+        """The algorithm's own, or else those of the algorithms that it holds."""
         if option in self._algorithm.options:
             return [self._algorithm.options[option]]
-        held = (each for each in self._algorithm.modules() if isinstance(each, Algorithm))
-        return [each.options[option] for each in held if option in each.options]
+        return [each.options[option] for each in self._algorithms if option in each.options]
 
     @property
     def _largest_reward(self) -> float:
