@@ -5,7 +5,7 @@ from typing import Any
 
 import numba
 
-from alfcore.options import P, R
+from alfcore.options.checking import P, R
 
 
 def jit(**options: Any) -> Callable[[Callable[P, R]], Callable[P, R]]:

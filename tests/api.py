@@ -20,7 +20,8 @@ from alfcore import cli, resume
 from alfcore.algorithms import Algorithm
 from alfcore.algorithms.naming import is_algorithm
 from alfcore.networks import Network
-from alfcore.options import OptionGroup, descriptions_of, options_of
+from alfcore.options import OptionGroup, options_of
+from alfcore.options.declared import descriptions_of
 
 RECORD = Path(__file__).with_name("api.txt")
 PAGE = Path(__file__).parents[1] / "docs" / "reference.md"

@@ -18,7 +18,7 @@ from alfcore import cli, testing
 from alfcore.algorithms import naming
 from alfcore.algorithms.base import algorithm
 from alfcore.experiments import tuning
-from alfcore.options import resolve_options
+from alfcore.options.checking import resolve_options
 from alfcore.training.running import loop
 from examples import bit_flip, cue_task, grasping, kuka_env, sample_efficiency, scheduling, skills
 from examples.grasp_env import Grasping

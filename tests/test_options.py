@@ -4,15 +4,9 @@ from typing import Annotated, Any, Literal
 import numpy as np
 import pytest
 
-from alfcore.options import (
-    Count,
-    Fraction,
-    Positive,
-    check_option,
-    checked,
-    descriptions_of,
-    options_of,
-)
+from alfcore.options import Count, Fraction, Positive, options_of
+from alfcore.options.checking import check_option, checked
+from alfcore.options.declared import descriptions_of
 
 
 @pytest.mark.parametrize(

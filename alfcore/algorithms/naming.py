@@ -8,7 +8,7 @@ from typing import Any, TypeAlias, TypeGuard
 
 from alfcore.algorithms.base.algorithm import Algorithm
 from alfcore.nest import Nest
-from alfcore.options import suggest
+from alfcore.options.checking import suggest
 
 _PACKAGE = "alfcore.algorithms"
 

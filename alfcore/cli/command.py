@@ -13,7 +13,7 @@ import gymnasium
 
 from alfcore import __version__
 from alfcore.cli import experiments, saved, train
-from alfcore.options import suggest
+from alfcore.options.checking import suggest
 from alfcore.storage.forms import is_deliberate
 from alfcore.training.saving.references import NeedsCodeError
 

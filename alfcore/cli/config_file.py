@@ -11,7 +11,8 @@ from typing import Any
 
 from alfcore.cli.flags import read_value
 from alfcore.nest.structure import MAX_DEPTH, require_depth
-from alfcore.options import Option, suggest, takes_path
+from alfcore.options.checking import suggest, takes_path
+from alfcore.options.declared import Option
 from alfcore.storage.files import read_at_most
 
 _MAX_BYTES = 1_000_000

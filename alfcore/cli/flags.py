@@ -13,16 +13,9 @@ from tyro.constructors import PrimitiveConstructorSpec
 
 from alfcore.cli.values import WORDS, read_pairs, read_wrapper
 from alfcore.environments.naming import import_object
-from alfcore.options import (
-    Named,
-    NonNegative,
-    Option,
-    alternatives,
-    check_option,
-    descriptions_of,
-    names_of,
-    options_of,
-)
+from alfcore.options import Named, NonNegative, options_of
+from alfcore.options.checking import alternatives, check_option, names_of
+from alfcore.options.declared import Option, descriptions_of
 from alfcore.updates.schedules import SCHEDULES, Schedule
 
 _WRAPPER = str | Callable[..., Any]

@@ -11,7 +11,8 @@ from torch import Tensor
 
 from alfcore import nest
 from alfcore.nest import Nest
-from alfcore.options import Count, Whole, check_option
+from alfcore.options import Count, Whole
+from alfcore.options.checking import check_option
 from alfcore.seeding import GlobalGenerators
 from alfcore.specs import TensorSpec
 from alfcore.specs.values import require_tensor_specs

@@ -20,7 +20,8 @@ from alfcore.environments.suites import atari, envpool
 from alfcore.environments.tensor import contract
 from alfcore.environments.tensor.simulator import TensorSimulator
 from alfcore.environments.traits import GymOptions
-from alfcore.options import Count, Positive, Whole, checked
+from alfcore.options import Count, Positive, Whole
+from alfcore.options.checking import checked
 from alfcore.specs import ActionMasks
 from alfcore.specs.agents import STATE
 

@@ -11,7 +11,7 @@ from alfcore import nest
 from alfcore.environments.base import AlfEnvironment
 from alfcore.environments.leaves import ObservationReader, leaves_of
 from alfcore.nest import Nest
-from alfcore.options import check_option
+from alfcore.options.checking import check_option
 from alfcore.seeding import RandomState, drawing_from
 from alfcore.specs import BoundedTensorSpec, TensorSpec, clip_to_spec, validate
 from alfcore.specs.values import clipped_zeros, outer_shape

@@ -12,7 +12,7 @@ from alfcore.environments.builtin.classic import CartPole, Pendulum
 from alfcore.environments.builtin.games import OpenSpiel
 from alfcore.environments.builtin.harvest import Harvest
 from alfcore.environments.functional import FunctionalEnvironment
-from alfcore.options import suggest
+from alfcore.options.checking import suggest
 
 BUILT_IN: dict[str, type[FunctionalEnvironment]] = {
     f"alfcore/{kind.__name__}": kind

@@ -14,7 +14,7 @@ import numpy as np
 
 from alfcore.experiments import drawing
 from alfcore.experiments.statistics import Estimate, estimate, probability_of_improvement
-from alfcore.options import checked, suggest
+from alfcore.options.checking import checked, suggest
 from alfcore.training.deployment.curves import (
     Curve,
     SavedCurves,

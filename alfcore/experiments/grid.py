@@ -13,7 +13,8 @@ from alfcore.algorithms import Algorithm
 from alfcore.experiments import folder
 from alfcore.experiments.jobs import Job, Outcome, pool_for
 from alfcore.experiments.setting import Setting, find_algorithm
-from alfcore.options import Count, Whole, check_option
+from alfcore.options import Count, Whole
+from alfcore.options.checking import check_option
 from alfcore.training.saving.config import as_text
 
 Variants = dict[str, Setting]

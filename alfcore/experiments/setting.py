@@ -20,7 +20,9 @@ from alfcore.environments.functional import FunctionalBatch
 from alfcore.environments.naming import BUILT_IN, import_object
 from alfcore.experiments import choosing
 from alfcore.nest import Nest
-from alfcore.options import Option, check_option, options_of, suggest
+from alfcore.options import options_of
+from alfcore.options.checking import check_option, suggest
+from alfcore.options.declared import Option
 from alfcore.training import auto, train
 from alfcore.training.saving.references import describe, import_trusted, rebuild
 from alfcore.training.saving.saved import vetted_source

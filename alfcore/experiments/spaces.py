@@ -7,7 +7,9 @@ from typing import Any
 
 from alfcore.experiments.setting import Setting
 from alfcore.extras import require
-from alfcore.options import Option, check_option, names_of, options_of, suggest
+from alfcore.options import options_of
+from alfcore.options.checking import check_option, names_of, suggest
+from alfcore.options.declared import Option
 from alfcore.training import train
 from alfcore.updates.schedules import SCHEDULES, Ramp
 

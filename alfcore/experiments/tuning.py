@@ -24,7 +24,8 @@ from alfcore.experiments.spaces import (
     with_values,
 )
 from alfcore.extras import require
-from alfcore.options import Count, checked
+from alfcore.options import Count
+from alfcore.options.checking import checked
 from alfcore.seeding import derive_seed
 from alfcore.storage import files
 from alfcore.training.reporting import read_metrics

@@ -12,7 +12,8 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from alfcore.models.tabular import Solution, TabularMDP
-from alfcore.options import Count, Positive, checked
+from alfcore.options import Count, Positive
+from alfcore.options.checking import checked
 
 
 @checked

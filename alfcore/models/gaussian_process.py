@@ -9,7 +9,8 @@ from torch import Tensor
 
 from alfcore.extras import require
 from alfcore.models.predictor import Examples, Outputs, Predictor
-from alfcore.options import Count, checked
+from alfcore.options import Count
+from alfcore.options.checking import checked
 
 _LEAST_NOISE = 1e-4
 

@@ -13,7 +13,8 @@ from alfcore.models.predictor import Examples, Outputs, Predictor
 from alfcore.models.stopping import EarlyStopping
 from alfcore.nest import Nest
 from alfcore.networks.memory.memories import Memory, make_core
-from alfcore.options import Count, Positive, checked
+from alfcore.options import Count, Positive
+from alfcore.options.checking import checked
 from alfcore.specs import TensorSpec
 
 _LOG_SCALES = -5.0, 1.0

@@ -7,7 +7,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from alfcore.options import Fraction, check_option
+from alfcore.options import Fraction
+from alfcore.options.checking import check_option
 
 
 class Solution(NamedTuple):

@@ -12,7 +12,8 @@ from alfcore.distributions import RandomActions
 from alfcore.environments import FunctionalEnvironment
 from alfcore.models.tabular import TabularMDP
 from alfcore.nest import Nest
-from alfcore.options import Count, Whole, checked
+from alfcore.options import Count, Whole
+from alfcore.options.checking import checked
 from alfcore.seeding import seeded
 from alfcore.specs import BoundedTensorSpec, TensorSpec, clip_to_spec, validate
 

@@ -21,7 +21,7 @@ from alfcore.models.transformed import Transformed
 from alfcore.models.transforms import Transform, usual_transform
 from alfcore.nest import Nest
 from alfcore.networks.network import batch_dims
-from alfcore.options import suggest
+from alfcore.options.checking import suggest
 from alfcore.seeding import seeded
 from alfcore.specs import ActionMasks, TensorSpec, clip_to_spec
 from alfcore.specs.masks import ACTION_MASK

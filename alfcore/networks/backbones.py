@@ -13,7 +13,8 @@ from torch import Tensor, nn
 from alfcore.networks.layers import Activation, activation_maker, mlp, run_layers
 from alfcore.networks.network import mode
 from alfcore.networks.spherical import AppendConstant, Gain, OntoSphere, SphericalBlock, UnitLinear
-from alfcore.options import Count, Named, check_fields
+from alfcore.options import Count, Named
+from alfcore.options.checking import check_fields
 
 # As in CrossQ and XQC. With torch's 0.1, acting would follow the noise of single batches.
 _BATCH_NORM_MOMENTUM = 0.01

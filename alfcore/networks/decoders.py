@@ -12,7 +12,7 @@ from alfcore.networks.heads import Projection
 from alfcore.networks.inputs.encoders import flatten_leaf, is_bytes, leaf_kind
 from alfcore.networks.layers import Activation, mlp
 from alfcore.networks.network import as_network
-from alfcore.options import suggest
+from alfcore.options.checking import suggest
 from alfcore.specs import TensorSpec
 from alfcore.specs.masks import is_for_networks
 from alfcore.specs.padded import require_unpadded

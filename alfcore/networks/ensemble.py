@@ -10,7 +10,8 @@ from alfcore import nest
 from alfcore.nest import Nest
 from alfcore.networks.network import Network, as_network, batch_dims
 from alfcore.networks.weights import Weights
-from alfcore.options import Count, check_option
+from alfcore.options import Count
+from alfcore.options.checking import check_option
 from alfcore.specs import extract_spec
 from alfcore.specs.distribution_spec import flatten_params, map_params, params_packer
 from alfcore.specs.values import clipped_zeros

@@ -11,7 +11,8 @@ from torch import Tensor
 from alfcore import nest
 from alfcore.nest import Nest
 from alfcore.nest.structure import join_path
-from alfcore.options import Count, Positive, Whole, resolve_options
+from alfcore.options import Count, Positive, Whole
+from alfcore.options.checking import resolve_options
 from alfcore.specs import scale_to_spec
 from alfcore.specs.tensor_spec import Device, Dims, as_shape
 from alfcore.specs.values import require_finite_bounds

@@ -12,7 +12,8 @@ from alfcore.environments import FunctionalEnvironment
 from alfcore.nest import Nest
 from alfcore.nest.structure import join_path
 from alfcore.networks import Core, scan
-from alfcore.options import Count, Fraction, checked
+from alfcore.options import Count, Fraction
+from alfcore.options.checking import checked
 from alfcore.search.optimizers import CEM, ActionOptimizer
 from alfcore.specs import ActionMasks, TensorSpec, scale_to_spec
 from alfcore.specs.values import require_finite_bounds

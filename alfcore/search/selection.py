@@ -12,7 +12,8 @@ import torch
 from torch import Tensor
 from torch.distributions import Gamma
 
-from alfcore.options import Count, Fraction, NonNegative, Positive, resolve_options
+from alfcore.options import Count, Fraction, NonNegative, Positive
+from alfcore.options.checking import resolve_options
 from alfcore.search.tree import Leaves, Tree, first_edges
 
 

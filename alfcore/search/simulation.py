@@ -8,7 +8,8 @@ import torch
 from torch import Tensor
 
 from alfcore.nest import Nest
-from alfcore.options import Count, Fraction, NonNegative, check_option
+from alfcore.options import Count, Fraction, NonNegative
+from alfcore.options.checking import check_option
 from alfcore.search.expansion import Model, expand_each, is_compiled
 from alfcore.search.node import Node
 from alfcore.search.selection import PUCT, Gumbel, Selection, fused_simulations, gumbel_like

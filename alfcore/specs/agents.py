@@ -10,7 +10,7 @@ import torch
 from alfcore import nest
 from alfcore.nest import Nest
 from alfcore.nest.structure import join_path
-from alfcore.options import suggest
+from alfcore.options.checking import suggest
 from alfcore.specs.masks import ACTION_MASK
 from alfcore.specs.tensor_spec import BoundedTensorSpec, TensorSpec
 

@@ -13,7 +13,8 @@ from alfcore import nest
 from alfcore.nest import Nest
 from alfcore.nest.fields import keys_along
 from alfcore.nest.structure import children, join_path, require_depth
-from alfcore.options import Count, check_option
+from alfcore.options import Count
+from alfcore.options.checking import check_option
 from alfcore.specs.agents import AliveSpec
 from alfcore.specs.masks import choices_per_element
 from alfcore.specs.padded import Padded, PaddedGraph, PaddedSet, padded_parts

@@ -9,7 +9,7 @@ import torch
 from alfcore import nest
 from alfcore.algorithms import HasMemory, UnsupportedSpecError
 from alfcore.nest import Nest
-from alfcore.options import suggest
+from alfcore.options.checking import suggest
 from alfcore.seeding import seeded
 from alfcore.specs import Agents, BoundedTensorSpec, TensorSpec
 from alfcore.specs.agents import kinds_in

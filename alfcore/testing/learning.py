@@ -10,7 +10,7 @@ from alfcore.algorithms import Algorithm, HasGamma, HasValue, NeedsModelError
 from alfcore.environments import FunctionalEnvironment, make_env
 from alfcore.environments.functional import FunctionalBatch
 from alfcore.networks.network import mode
-from alfcore.options import check_option
+from alfcore.options.checking import check_option
 from alfcore.seeding import seeded
 from alfcore.testing.assertions import require
 from alfcore.testing.demonstrations import demonstrations, wants_data

@@ -14,7 +14,7 @@ from alfcore.environments import (
     Transition,
 )
 from alfcore.nest import Nest
-from alfcore.options import resolve_options
+from alfcore.options.checking import resolve_options
 from alfcore.seeding import seeded
 from alfcore.specs import sample_from_spec
 from alfcore.specs.distribution_spec import map_params

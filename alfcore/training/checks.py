@@ -11,7 +11,7 @@ from alfcore.data import Dataset
 from alfcore.environments import AlfEnvironment
 from alfcore.environments.base import share_a_simulator
 from alfcore.environments.tensor.simulator import TensorSimulator
-from alfcore.options import check_option
+from alfcore.options.checking import check_option
 from alfcore.specs import DistributionSpec
 from alfcore.specs.values import outer_shape
 from alfcore.steps import AlgStep

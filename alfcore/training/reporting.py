@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import Any
 
 from alfcore.extras import require
-from alfcore.options import P
+from alfcore.options.checking import P
 
 Reporter = Callable[[Mapping[str, float]], None]
 Opener = Callable[P, AbstractContextManager[Reporter]]

@@ -8,7 +8,8 @@ from typing import TypeAlias
 from torch import Tensor, nn
 
 from alfcore.nest import Nest
-from alfcore.options import Count, check_option
+from alfcore.options import Count
+from alfcore.options.checking import check_option
 from alfcore.steps import AlgStep, Experience, eager, is_eager
 from alfcore.updates.feeds import Source
 from alfcore.updates.rules import UpdateRule

@@ -9,7 +9,9 @@ import torch
 from torch import Tensor, nn
 
 from alfcore.networks.weights import parts_of
-from alfcore.options import NonNegative, Option, check_option
+from alfcore.options import NonNegative
+from alfcore.options.checking import check_option
+from alfcore.options.declared import Option
 
 Schedule: TypeAlias = Callable[[float], float]
 """A value as a function of the share of the run that is done, from 0 to 1."""

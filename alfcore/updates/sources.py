@@ -13,7 +13,8 @@ from typing_extensions import override
 
 from alfcore import nest
 from alfcore.data import Hindsight
-from alfcore.options import Count, Fraction, NonNegative, Positive, Whole, check_fields
+from alfcore.options import Count, Fraction, NonNegative, Positive, Whole
+from alfcore.options.checking import check_fields
 from alfcore.steps import Experience, eager, is_eager
 from alfcore.updates.feeds import Feed, FeedContext, Source
 from alfcore.updates.replay_feed import ReplayFeed

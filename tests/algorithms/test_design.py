@@ -10,7 +10,8 @@ import pytest
 from alfcore import algorithms
 from alfcore.algorithms import SAC, Algorithm
 from alfcore.algorithms.naming import built_in
-from alfcore.options import descriptions_of, options_of
+from alfcore.options import options_of
+from alfcore.options.declared import descriptions_of
 from alfcore.specs import BoundedTensorSpec, TensorSpec
 from tests import api
 from tests.processes import ROOT

@@ -10,7 +10,8 @@ import pytest
 import alfcore.cli.train
 from alfcore.algorithms import PPO
 from alfcore.cli import main
-from alfcore.options import descriptions_of, options_of
+from alfcore.options import options_of
+from alfcore.options.declared import descriptions_of
 from alfcore.updates import CosineSchedule
 from tests.processes import ROOT
 

@@ -14,7 +14,8 @@ from alfcore.nest import Nest
 from alfcore.nest.fields import is_under
 from alfcore.networks.inputs.normalizers import ImageNormalizer
 from alfcore.networks.network import device_of
-from alfcore.options import Positive, Whole, resolve_options
+from alfcore.options import Positive, Whole
+from alfcore.options.checking import resolve_options
 from alfcore.specs import zeros_from_spec
 from alfcore.specs.tensor_spec import UnsupportedSpecError as UnsupportedSpecError
 from alfcore.specs.values import require_tensor_specs

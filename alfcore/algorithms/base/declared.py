@@ -11,16 +11,9 @@ from typing import Any, ClassVar, NoReturn, TypeVar
 from torch import nn
 from typing_extensions import dataclass_transform
 
-from alfcore.options import (
-    Omitted,
-    Whole,
-    check_option,
-    descriptions_of,
-    is_method,
-    options_of,
-    shared_options,
-    suggest,
-)
+from alfcore.options import Whole, options_of
+from alfcore.options.checking import check_option, suggest
+from alfcore.options.declared import Omitted, descriptions_of, is_method, shared_options
 from alfcore.seeding import seeded
 from alfcore.specs.agents import kinds_in
 from alfcore.updates import Scheduled

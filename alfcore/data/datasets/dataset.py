@@ -14,7 +14,8 @@ from alfcore.data.datasets.episode_files import Contents, Place
 from alfcore.data.datasets.episodes import Episode, padded_rows, split_transitions
 from alfcore.data.replay.stores import Array, Store
 from alfcore.nest import Nest
-from alfcore.options import Count, check_option
+from alfcore.options import Count
+from alfcore.options.checking import check_option
 from alfcore.specs import clip_to_spec
 from alfcore.specs.spaces import observation_spec_of, tensor_spec_from_gym_space
 from alfcore.specs.values import require_tensor_specs

@@ -14,7 +14,7 @@ from alfcore.data.datasets.columns import Columns, ColumnWriter, read_columns
 from alfcore.data.datasets.episodes import Checker, Episode, ending
 from alfcore.data.replay.stores import Array
 from alfcore.nest import Nest
-from alfcore.options import check_option
+from alfcore.options.checking import check_option
 from alfcore.specs import spec_from_json, spec_to_json
 from alfcore.specs.values import outer_shape, require_tensor_specs
 from alfcore.storage import UnreadableFileError, files

@@ -11,7 +11,8 @@ from alfcore import nest
 from alfcore.data.datasets.dataset_sampler import DatasetSampler
 from alfcore.data.replay.sampler import Draw, Sampler
 from alfcore.data.replay.stores import Array
-from alfcore.options import Count, Fraction, resolve_options
+from alfcore.options import Count, Fraction
+from alfcore.options.checking import resolve_options
 from alfcore.steps import Experience, StepType
 
 

@@ -5,7 +5,8 @@ from typing import Any, Literal
 import numpy as np
 
 from alfcore.data.replay.stores import Array
-from alfcore.options import Count, NonNegative, checked
+from alfcore.options import Count, NonNegative
+from alfcore.options.checking import checked
 
 # So that an error of exactly 0 does not bar a slot for good.
 _LEAST = 1e-6

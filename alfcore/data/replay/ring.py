@@ -14,7 +14,8 @@ from alfcore.data.datasets.dataset import Dataset
 from alfcore.data.replay.stores import Array, FrameStore, Store
 from alfcore.nest.fields import is_under, keys_along
 from alfcore.nest.structure import join_path
-from alfcore.options import Count, checked
+from alfcore.options import Count
+from alfcore.options.checking import checked
 from alfcore.specs.distribution_spec import distributions_to_params, flatten_params, params_packer
 from alfcore.steps import Experience, StepType
 from alfcore.storage.shelf import Shelf

@@ -8,7 +8,8 @@ import torch
 from alfcore.data.replay.priorities import Priorities
 from alfcore.data.replay.ring import Ring
 from alfcore.data.replay.stores import Array
-from alfcore.options import Count, NonNegative, Whole, checked
+from alfcore.options import Count, NonNegative, Whole
+from alfcore.options.checking import checked
 from alfcore.steps import Experience, StepType
 
 

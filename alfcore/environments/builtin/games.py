@@ -12,7 +12,8 @@ from alfcore import nest
 from alfcore.environments.functional import FunctionalEnvironment, Transition
 from alfcore.extras import require
 from alfcore.nest import Nest
-from alfcore.options import Count, check_option
+from alfcore.options import Count
+from alfcore.options.checking import check_option
 from alfcore.specs import BoundedTensorSpec, TensorSpec
 from alfcore.specs.masks import PLANNER_STATE
 from alfcore.steps import eager

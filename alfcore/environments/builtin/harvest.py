@@ -8,7 +8,8 @@ from torch import Tensor
 
 from alfcore.environments.functional import FunctionalEnvironment, Transition
 from alfcore.nest import Nest
-from alfcore.options import Count, check_option
+from alfcore.options import Count
+from alfcore.options.checking import check_option
 from alfcore.specs import Agents, BoundedTensorSpec, TensorSpec
 
 _SIDE, _PIXELS = 7, 32

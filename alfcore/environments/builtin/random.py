@@ -9,7 +9,8 @@ from torch import Tensor
 from alfcore import nest
 from alfcore.environments.base import AlfEnvironment
 from alfcore.nest import Nest
-from alfcore.options import Count, Fraction, check_option
+from alfcore.options import Count, Fraction
+from alfcore.options.checking import check_option
 from alfcore.specs import ActionMasks, TensorSpec, clip_to_spec, sample_from_spec, validate
 from alfcore.specs.masks import ACTION_MASK, choices_per_element, has_action_mask
 from alfcore.steps import StepType, TimeStep, restart

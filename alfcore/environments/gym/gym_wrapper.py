@@ -26,7 +26,7 @@ from alfcore.environments.leaves import Leaf, leaves_of
 from alfcore.environments.traits import GymOptions, Traits, common_traits, is_normalized
 from alfcore.nest import Nest
 from alfcore.nest.structure import packer
-from alfcore.options import resolve_options
+from alfcore.options.checking import resolve_options
 from alfcore.specs.tensor_spec import numpy_dtype
 from alfcore.specs.values import clipped_zeros
 from alfcore.steps import StepType, TimeStep

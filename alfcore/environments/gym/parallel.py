@@ -23,7 +23,8 @@ from alfcore.environments.gym.exchange import Exchange
 from alfcore.environments.gym.gym_wrapper import DrivenEnvironment
 from alfcore.environments.gym.worker import STOP_SIGNAL, Job, Reply, registered_ids, work
 from alfcore.environments.traits import GymOptions, common_traits
-from alfcore.options import Count, Positive, check_option, resolve_options
+from alfcore.options import Count, Positive
+from alfcore.options.checking import check_option, resolve_options
 from alfcore.storage import files
 
 EnvFactory = Callable[[], gymnasium.Env[Any, Any]]

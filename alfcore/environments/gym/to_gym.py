@@ -11,7 +11,7 @@ from alfcore import nest
 from alfcore.environments.base import AlfEnvironment
 from alfcore.environments.leaves import leaves_of
 from alfcore.nest import Nest
-from alfcore.options import check_option
+from alfcore.options.checking import check_option
 from alfcore.specs.spaces import gym_space_from_tensor_spec, leaf_spaces
 from alfcore.specs.tensor_spec import numpy_dtype
 from alfcore.steps import StepType, TimeStep

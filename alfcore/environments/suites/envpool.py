@@ -11,7 +11,7 @@ from gymnasium.vector import AutoresetMode, VectorEnv
 from gymnasium.vector.utils import batch_space
 
 from alfcore.extras import require
-from alfcore.options import suggest
+from alfcore.options.checking import suggest
 
 NO_COPIES = (
     "EnvPool steps all copies in its own threads, so it takes no workers, wrappers, action_repeat, "

@@ -12,7 +12,8 @@ from alfcore.networks.inputs.encoders import default_encoder
 from alfcore.networks.layers import mlp, orthogonal
 from alfcore.networks.network import Network, NetworkLike, Stateless, as_network, device_of, mode
 from alfcore.networks.pointers import KEY_SIZE, Keyed
-from alfcore.options import Count, Whole, check_option
+from alfcore.options import Count, Whole
+from alfcore.options.checking import check_option
 from alfcore.specs import PaddedGraph, PaddedSet, TensorSpec, sample_from_spec
 from alfcore.specs.padded import Padded, item_spec, items_of
 

@@ -6,7 +6,8 @@ import torch
 from torch import Tensor, nn
 
 from alfcore.networks.memory.recurrent import LSTM, Core
-from alfcore.options import Count, check_option
+from alfcore.options import Count
+from alfcore.options.checking import check_option
 from alfcore.specs import TensorSpec
 
 _FORBIDDEN = -1e9

@@ -9,7 +9,8 @@ from alfcore import nest
 from alfcore.nest import Nest
 from alfcore.networks.memory.recurrent import GRU, starting_state
 from alfcore.networks.network import Network
-from alfcore.options import Count, checked
+from alfcore.options import Count
+from alfcore.options.checking import checked
 from alfcore.specs import TensorSpec
 
 

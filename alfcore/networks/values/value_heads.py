@@ -11,7 +11,8 @@ from torch.nn.functional import huber_loss
 from typing_extensions import override
 
 from alfcore import ops
-from alfcore.options import Count, Named, Positive, Range, check_fields
+from alfcore.options import Count, Named, Positive, Range
+from alfcore.options.checking import check_fields
 
 
 @dataclass(frozen=True)

@@ -24,7 +24,8 @@ from alfcore.environments.tensor.simulator import TensorSimulator, stack_outcome
 from alfcore.nest import Nest
 from alfcore.nest.structure import Packer
 from alfcore.networks.network import device_of, mode
-from alfcore.options import Count, check_option
+from alfcore.options import Count
+from alfcore.options.checking import check_option
 from alfcore.seeding import seed_for_rows, seeded
 from alfcore.specs.distribution_spec import flatten_params, map_params, params_packer
 from alfcore.steps import Experience, TimeStep, is_eager, valid_mask

@@ -14,7 +14,8 @@ from alfcore.algorithms import Algorithm
 from alfcore.distributions import RandomActions
 from alfcore.environments.base import generators_of
 from alfcore.networks.network import mode
-from alfcore.options import Count, Whole, checked
+from alfcore.options import Count, Whole
+from alfcore.options.checking import checked
 from alfcore.seeding import seeded
 from alfcore.specs.agents import kinds_in
 from alfcore.steps import AlgStep, TimeStep

@@ -16,7 +16,8 @@ from alfcore.environments.gym.wrappers import STEP_INDEX, with_step_index
 from alfcore.environments.leaves import ObservationReader, leaves_of
 from alfcore.nest import Nest
 from alfcore.networks.network import mode
-from alfcore.options import Count, check_option
+from alfcore.options import Count
+from alfcore.options.checking import check_option
 from alfcore.seeding import RandomState, drawing_from, seeded
 from alfcore.specs import Agents, clip_to_spec
 from alfcore.specs.padded import Padding

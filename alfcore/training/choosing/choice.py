@@ -11,7 +11,8 @@ import torch
 from alfcore.algorithms import AgentOptions, Algorithm
 from alfcore.data import Dataset
 from alfcore.networks.backbones import BuiltInBackbone
-from alfcore.options import Count, check_option, options_of, suggest
+from alfcore.options import Count, options_of
+from alfcore.options.checking import check_option, suggest
 from alfcore.training import resources
 from alfcore.training.checks import Environment
 from alfcore.training.choosing.recipes import Recipe, recipes_for

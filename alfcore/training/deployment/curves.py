@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from alfcore.options import suggest
+from alfcore.options.checking import suggest
 from alfcore.storage import files
 from alfcore.training.reporting import read_metrics
 from alfcore.training.saving.config import as_its_learner, entries

@@ -12,7 +12,8 @@ from alfcore.algorithms import Algorithm
 from alfcore.environments import AlfEnvironment
 from alfcore.environments.functional import FunctionalBatch
 from alfcore.extras import require
-from alfcore.options import Count, Positive, Whole, checked
+from alfcore.options import Count, Positive, Whole
+from alfcore.options.checking import checked
 from alfcore.steps import TimeStep
 from alfcore.training.acting.evaluation import EVAL_SEED_OFFSET, Evaluation, evaluate
 from alfcore.training.acting.policy import Policy

@@ -9,7 +9,7 @@ from pathlib import Path
 import torch
 
 from alfcore.algorithms import Algorithm
-from alfcore.options import checked
+from alfcore.options.checking import checked
 from alfcore.specs import spec_to_json
 from alfcore.steps.experience import is_eager
 from alfcore.storage import files

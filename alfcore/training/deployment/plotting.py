@@ -6,7 +6,8 @@ from pathlib import Path
 from typing import Any
 
 from alfcore.extras import require
-from alfcore.options import Count, checked
+from alfcore.options import Count
+from alfcore.options.checking import checked
 from alfcore.training.deployment.curves import (
     SavedCurves,
     aligned,

@@ -10,7 +10,8 @@ from alfcore.algorithms.base.checks import require_same_specs
 from alfcore.data import Dataset
 from alfcore.nest import Nest
 from alfcore.networks.network import device_of, mode
-from alfcore.options import Whole, checked
+from alfcore.options import Whole
+from alfcore.options.checking import checked
 from alfcore.seeding import seeded
 from alfcore.specs.distribution_spec import flatten_params, map_params, params_packer
 from alfcore.steps import Experience

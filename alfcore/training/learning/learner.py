@@ -15,7 +15,8 @@ from alfcore.data.replay.buffer import MAIN_STREAM, ReplayBuffer
 from alfcore.environments import AlfEnvironment
 from alfcore.networks import ReturnScale, Weights, mode
 from alfcore.networks.network import device_of
-from alfcore.options import Whole, check_option
+from alfcore.options import Whole
+from alfcore.options.checking import check_option
 from alfcore.steps import Experience
 from alfcore.storage.forms import require_like
 from alfcore.tracing import Compiled, can_compile

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from alfcore import nest
 from alfcore.nest.fields import is_under
-from alfcore.options import suggest
+from alfcore.options.checking import suggest
 from alfcore.steps import AlgStep, Experience, LossInfo, Masked
 from alfcore.updates import Update
 from alfcore.updates.rules import Outcome

@@ -8,7 +8,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from typing import Any, Self
 
-from alfcore.options import suggest
+from alfcore.options.checking import suggest
 from alfcore.storage import UnreadableFileError
 from alfcore.storage.forms import explaining_misfit
 from alfcore.training import reporting, trackers

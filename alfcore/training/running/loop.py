@@ -14,7 +14,8 @@ from alfcore.data import Dataset
 from alfcore.environments import AlfEnvironment
 from alfcore.environments.base import generators_of
 from alfcore.networks.network import device_of
-from alfcore.options import Count, NonNegative, Positive, Whole, checked
+from alfcore.options import Count, NonNegative, Positive, Whole
+from alfcore.options.checking import checked
 from alfcore.seeding import derive_seed, seeded
 from alfcore.tracing import can_compile
 from alfcore.training import planning, reporting, resources

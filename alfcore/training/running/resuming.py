@@ -6,7 +6,8 @@ from pathlib import Path
 from typing import Annotated, Any
 
 from alfcore.algorithms import Algorithm
-from alfcore.options import Count, check_option
+from alfcore.options import Count
+from alfcore.options.checking import check_option
 from alfcore.training.checks import Environment
 from alfcore.training.running.loop import train
 from alfcore.training.running.run import Run

@@ -22,7 +22,8 @@ from alfcore.environments import AlfEnvironment
 from alfcore.environments.blueprint import map_sources, merge_kwargs
 from alfcore.environments.gym.gym_wrapper import action_repeat_of
 from alfcore.nest.structure import join_path
-from alfcore.options import options_of, shared_options
+from alfcore.options import options_of
+from alfcore.options.declared import shared_options
 from alfcore.specs import spec_to_json
 from alfcore.storage.files import VERSION
 from alfcore.training.saving.origin import origin

@@ -18,7 +18,7 @@ from alfcore.environments import AlfEnvironment
 from alfcore.environments.naming import import_object
 from alfcore.networks import ValueHead
 from alfcore.networks.backbones import BuiltInBackbone
-from alfcore.options import P, R
+from alfcore.options.checking import P, R
 from alfcore.search import ActionOptimizer, Selection
 from alfcore.storage.plain import array_from, from_json, is_plain_array, to_json
 from alfcore.updates.schedules import Ramp

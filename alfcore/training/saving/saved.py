@@ -21,7 +21,7 @@ from alfcore.environments import AlfEnvironment, make_env
 from alfcore.environments.blueprint import map_sources, merge_kwargs
 from alfcore.environments.suites.packages import import_suite, imports_by_argument
 from alfcore.nest import Nest
-from alfcore.options import check_option, checked
+from alfcore.options.checking import check_option, checked
 from alfcore.specs import spec_from_json
 from alfcore.specs.values import require_tensor_specs
 from alfcore.storage import UnreadableFileError, files
