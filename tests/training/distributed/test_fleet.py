@@ -114,8 +114,14 @@ def test_free_actors_do_not_wait_for_a_slow_one_beyond_the_lag():
 
 
 def test_actors_that_die_hang_or_raise_are_replaced(tmp_path):
-    env = alfcore.make_env(Counter, 2, seed=0, env_kwargs={"orders": tmp_path, "delay": 0.005})
+    copies = [{"orders": tmp_path, "delay": 0.005}, {"delay": 0.005}]
+    env = alfcore.make_env(Counter, 2, seed=0, env_kwargs=copies)
     orders, calm = ["exit", "raise", "hang"], 0
+
+    def hurry_the_first_actor(dispatcher):
+        """It has 2 of its 300 seconds. Others keep theirs, as a busy machine can need them."""
+        hurried, time_left = dispatcher._posts[0].handle, dispatcher._time_left
+        dispatcher._time_left = lambda post: time_left(post) - 298 * (post.handle is hurried)
 
     def disturb(run):
         nonlocal calm
@@ -123,12 +129,10 @@ def test_actors_that_die_hang_or_raise_are_replaced(tmp_path):
         calm = (calm + 1) * is_calm
         if calm > 3 and orders:
             (tmp_path / orders.pop(0)).touch()
-            # Only the hang may meet the limit, as starting can take long on a busy machine.
-            run.collector._dispatcher._timeout = 300 if orders else 2
-        elif run.metrics["actors/replaced"] == 3:
-            run.collector._dispatcher._timeout = 300
-            if calm > 3:
-                run.stop()
+            if not orders:
+                hurry_the_first_actor(run.collector._dispatcher)
+        elif calm > 3 and run.metrics["actors/replaced"] == 3:
+            run.stop()
 
     with pytest.warns(ActorWarning) as caught:
         run = train(build(Clock, env), env, 50_000, log_every=1, callbacks=[disturb])
