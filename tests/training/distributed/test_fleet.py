@@ -119,9 +119,10 @@ def test_actors_that_die_hang_or_raise_are_replaced(tmp_path):
     orders, calm = ["exit", "raise", "hang"], 0
 
     def hurry_the_first_actor(dispatcher):
-        """It has 2 of its 300 seconds. Others keep theirs, as a busy machine can need them."""
+        """It gets 2 seconds. The others keep their time, as a busy machine can need it."""
         hurried, time_left = dispatcher._posts[0].handle, dispatcher._time_left
-        dispatcher._time_left = lambda post: time_left(post) - 298 * (post.handle is hurried)
+        lost = dispatcher._timeout - 2
+        dispatcher._time_left = lambda post: time_left(post) - lost * (post.handle is hurried)
 
     def disturb(run):
         nonlocal calm
