@@ -125,14 +125,16 @@ def test_actors_that_die_hang_or_raise_are_replaced(tmp_path):
         dispatcher._time_left = lambda post: time_left(post) - lost * (post.handle is hurried)
 
     def disturb(run):
+        """Each order waits until the replacement after the last one has sent some unrolls."""
         nonlocal calm
-        is_calm = run.metrics["actors/running"] == 2 and not any(tmp_path.iterdir())
-        calm = (calm + 1) * is_calm
+        given = 3 - len(orders)
+        is_calm = run.metrics["actors/replaced"] == given and run.metrics["actors/running"] == 2
+        calm = calm + 1 if is_calm else 0
         if calm > 3 and orders:
             (tmp_path / orders.pop(0)).touch()
             if not orders:
                 hurry_the_first_actor(run.collector._dispatcher)
-        elif calm > 3 and run.metrics["actors/replaced"] == 3:
+        elif calm > 3:
             run.stop()
 
     with pytest.warns(ActorWarning) as caught:
