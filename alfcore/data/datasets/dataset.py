@@ -14,7 +14,7 @@ from alfcore.data.datasets.episode_files import Contents, Place
 from alfcore.data.datasets.episodes import Episode, padded_rows, split_transitions
 from alfcore.data.replay.stores import Array, Store
 from alfcore.nest import Nest
-from alfcore.options import Count
+from alfcore.options import Count, Whole
 from alfcore.options.checking import check_option
 from alfcore.specs import clip_to_spec
 from alfcore.specs.spaces import observation_spec_of, tensor_spec_from_gym_space
@@ -244,6 +244,7 @@ class Dataset:
 
     def sample(self, batch_size: int, window: int = 1, *, seed: Seed = None) -> Experience:
         """Return random windows, `[window + 1, batch_size]`, with all steps equally likely."""
+        batch_size = check_option("batch_size", batch_size, Whole)
         window = check_option("window", window, Count)
         edges = self.window_edges(window)
         numbers = np.random.default_rng(seed).integers(edges[-1], size=batch_size)

@@ -65,6 +65,13 @@ def test_every_step_is_drawn_as_often_the_last_too(data, window):
     assert max(counts.values()) < 1.1 * min(counts.values())
 
 
+def test_a_sample_of_an_impossible_size_is_refused_by_name(data):
+    for size in (-1, 2.5, "3"):
+        with pytest.raises((TypeError, ValueError), match="batch_size"):
+            data.sample(size)
+    assert data.sample(0).valid.shape == (2, 0)
+
+
 def test_a_window_with_burn_in_and_lookahead_stays_in_its_episode(data):
     sampler = DatasetSampler(data, burn_in=2, lookahead=2)
     batch = sampler.read(sampler.draw(200, np.random.default_rng(0)))
